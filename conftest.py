@@ -1,6 +1,7 @@
 """Settings shared by the tests and the doctests."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import hypothesis
@@ -13,6 +14,10 @@ import pytest
 import adagrad_jax as aj
 
 jax.config.update("jax_num_cpu_devices", 8)
+# Compiling is most of the tests' time, so local runs share what they have compiled.
+if jax.config.jax_compilation_cache_dir is None:
+    jax.config.update("jax_compilation_cache_dir", str(Path(__file__).with_name(".jax_cache")))
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None
 )

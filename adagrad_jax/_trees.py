@@ -80,7 +80,7 @@ def split(entries: dict[Path, Any], tree: PyTree, name: str) -> tuple[list[Part]
     return parts, structure
 
 
-def spread(entries: dict[Path, Any], tree: PyTree, name: str) -> list[Any]:
+def entry_of_each_leaf(entries: dict[Path, Any], tree: PyTree, name: str) -> list[Any]:
     """The entry that covers each leaf of `tree` (None leaves too), or None."""
     parts, _ = split(entries, tree, name)
     return [part.value for part in parts for _ in jax.tree.leaves(part.subtree, is_none)]
@@ -88,7 +88,7 @@ def spread(entries: dict[Path, Any], tree: PyTree, name: str) -> list[Any]:
 
 def select(mask: Any, tree: PyTree, name: str) -> list[Any]:
     """The flag of each leaf, from an Optax-style mask: a prefix of booleans, or a function."""
-    flags = spread(by_path(mask(tree) if callable(mask) else mask), tree, name)
+    flags = entry_of_each_leaf(by_path(mask(tree) if callable(mask) else mask), tree, name)
     return [False if flag is None else flag for flag in flags]
 
 
@@ -118,7 +118,7 @@ def nodes_of_type(tree: PyTree, kind: Any) -> list[Any]:
     return [node for node in nodes if isinstance(node, kind)]
 
 
-def columns(like: PyTree, *trees: PyTree) -> list[list[Any]]:
+def nodes_at_leaves(like: PyTree, *trees: PyTree) -> list[list[Any]]:
     """Each tree's node at every leaf of `like`. A tree that is None gives None throughout."""
     structure = structure_of(like)
     blank = [None] * structure.num_leaves

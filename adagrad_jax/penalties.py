@@ -14,7 +14,15 @@ from jax.typing import ArrayLike
 
 from adagrad_jax._checks import check_nonnegative
 from adagrad_jax._numerics import divide, is_inexact, real_like, square_root, squared_modulus, widen
-from adagrad_jax._trees import Path, PyTree, by_path, describe, is_none, pytree_dataclass, spread
+from adagrad_jax._trees import (
+    Path,
+    PyTree,
+    by_path,
+    describe,
+    entry_of_each_leaf,
+    is_none,
+    pytree_dataclass,
+)
 from adagrad_jax.sets import L2Ball
 from adagrad_jax.sets.base import METRIC_FLOOR, Axis, resolve_axes
 
@@ -166,7 +174,7 @@ def entries(penalty: PyTree) -> dict[Path, Penalty]:
 
 def value(penalty: PyTree, params: PyTree) -> Array:
     """The value at `params` of a penalty, or of a tree prefix of penalties."""
-    owners = spread(entries(penalty), params, "penalty")
+    owners = entry_of_each_leaf(entries(penalty), params, "penalty")
     pairs = zip(owners, jax.tree.leaves(params, is_none), strict=True)
     terms = (own.value_leaf(widen(x)) for own, x in pairs if own is not None and is_inexact(x))
     return jnp.asarray(sum(terms, 0.0))

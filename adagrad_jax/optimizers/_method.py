@@ -11,8 +11,8 @@ import optax
 from adagrad_jax._checks import is_concrete
 from adagrad_jax._recipe import Recipe, reusing
 from adagrad_jax._trees import PyTree
-from adagrad_jax.primitives._leafwise import current
-from adagrad_jax.primitives.step import StepState
+from adagrad_jax.stepping.apply import StepState
+from adagrad_jax.stepping.leafwise import current
 
 P = ParamSpec("P")
 Optimizer: TypeAlias = optax.GradientTransformationExtraArgs

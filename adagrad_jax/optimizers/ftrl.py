@@ -14,8 +14,8 @@ from adagrad_jax._checks import check_nonnegative
 from adagrad_jax._numerics import divide, real_like, scalar_dtype, square_root, squared_modulus
 from adagrad_jax._trees import PyTree
 from adagrad_jax.optimizers._method import method
-from adagrad_jax.primitives._leafwise import copy_state, full_state, stateful
-from adagrad_jax.primitives.step import Context, Proposal, Rule, step
+from adagrad_jax.stepping.apply import Context, Proposal, Rule, step
+from adagrad_jax.stepping.leafwise import copy_state, full_state, stateful
 
 
 class FtrlState(NamedTuple):

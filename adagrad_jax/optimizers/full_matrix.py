@@ -12,12 +12,12 @@ from jax import Array, lax
 from adagrad_jax._checks import check_count, check_nonnegative
 from adagrad_jax._numerics import divide, is_inexact, real_like, working_dtype
 from adagrad_jax._sharding import placed_like, replicated
-from adagrad_jax._trees import PyTree, by_path, columns, describe, flatten, structure_of
+from adagrad_jax._trees import PyTree, by_path, describe, flatten, nodes_at_leaves, structure_of
+from adagrad_jax._vectors import Leaves, cut
 from adagrad_jax.optimizers._method import method
 from adagrad_jax.primitives.preconditioning import scale
-from adagrad_jax.primitives.step import Context, Proposal, Rule, step
 from adagrad_jax.sets import Affine, ConvexSet, Halfspace, Hyperplane, L2Ball, Product
-from adagrad_jax.sets._vectors import Leaves, cut
+from adagrad_jax.stepping.apply import Context, Proposal, Rule, step
 
 BLOCK_SIZE = 256
 MAX_STATE_BYTES = 2**30
@@ -172,7 +172,7 @@ def full_matrix_adagrad(
         structure = structure_of(grads)
         results = [
             (None, None, None, factors) if g is None else _absorb(g, factors, eps)
-            for g, factors in zip(*columns(grads, grads, state.factors), strict=True)
+            for g, factors in zip(*nodes_at_leaves(grads, grads, state.factors), strict=True)
         ]
         direction, metric, bases, factors = (
             structure.unflatten(result[i] for result in results) for i in range(4)

@@ -12,7 +12,7 @@ from jax import Array
 from adagrad_jax._checks import check_nonnegative
 from adagrad_jax._numerics import is_inexact, scalar_dtype, squared_modulus, widen
 from adagrad_jax._trees import PyTree
-from adagrad_jax.primitives._leafwise import full_state, stateful
+from adagrad_jax.stepping.leafwise import full_state, stateful
 
 
 class AccumulatorState(NamedTuple):

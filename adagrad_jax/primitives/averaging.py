@@ -10,7 +10,7 @@ from jax import Array
 from adagrad_jax._numerics import divide, real_like, scalar_dtype, two_sum
 from adagrad_jax._recipe import reusing
 from adagrad_jax._trees import PyTree, nodes_of_type
-from adagrad_jax.primitives._leafwise import full_state, stateful
+from adagrad_jax.stepping.leafwise import full_state, stateful
 
 
 class AverageState(NamedTuple):

@@ -10,7 +10,7 @@ from jax import Array
 from adagrad_jax._checks import check_decay, check_nonnegative
 from adagrad_jax._numerics import divide, square_root, squared_modulus, widen
 from adagrad_jax._trees import PyTree
-from adagrad_jax.primitives._leafwise import current, full_state, increment, new_count, stateful
+from adagrad_jax.stepping.leafwise import current, full_state, increment, new_count, stateful
 
 
 class MomentState(NamedTuple):

@@ -13,14 +13,14 @@ from adagrad_jax._numerics import divide, real_like
 from adagrad_jax._trees import (
     PyTree,
     by_path,
-    columns,
     describe,
-    spread,
+    entry_of_each_leaf,
+    nodes_at_leaves,
     structure_of,
 )
-from adagrad_jax.primitives._leafwise import in_each_precision
-from adagrad_jax.primitives.step import Context, Proposal, Rule, step
 from adagrad_jax.sets.base import fits
+from adagrad_jax.stepping.apply import Context, Proposal, Rule, step
+from adagrad_jax.stepping.leafwise import in_each_precision
 
 
 class PreconditionedState(NamedTuple):
@@ -41,7 +41,7 @@ def scale(direction: PyTree, metric: PyTree, factor: Any) -> PyTree:
     cast = in_each_precision(factor)
     return structure_of(direction).unflatten(
         None if m is None or (b is None and metric is not None) else _scale_leaf(m, b, *cast(m))
-        for m, b in zip(*columns(direction, direction, metric), strict=True)
+        for m, b in zip(*nodes_at_leaves(direction, direction, metric), strict=True)
     )
 
 
@@ -66,7 +66,9 @@ def _as_metric(metric: Any) -> optax.GradientTransformationExtraArgs:
     def update(
         updates: PyTree, state: optax.EmptyState, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, optax.EmptyState]:
-        leaves = zip(by_path(updates).items(), spread(entries, updates, "metric"), strict=True)
+        leaves = zip(
+            by_path(updates).items(), entry_of_each_leaf(entries, updates, "metric"), strict=True
+        )
         structure = structure_of(updates)
         return structure.unflatten(weights(path, g, b) for (path, g), b in leaves), state
 

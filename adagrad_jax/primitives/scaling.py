@@ -10,8 +10,8 @@ from jax import Array
 from adagrad_jax._checks import check_decay, check_nonnegative
 from adagrad_jax._numerics import scalar_dtype, square_root
 from adagrad_jax._trees import PyTree
-from adagrad_jax.primitives._leafwise import current, increment, new_count, stateless
 from adagrad_jax.primitives.moments import blend
+from adagrad_jax.stepping.leafwise import current, increment, new_count, stateless
 
 
 class DebiasState(NamedTuple):

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from adagrad_jax._numerics import divide, two_sum
-from adagrad_jax.sets._vectors import Leaves, largest, total
+from adagrad_jax._vectors import Leaves, largest, total
 
 # A Newton step at least halves the excess or the slope, so this covers float64's precision
 # and a metric spanning 1e12 several times over. Typical inputs take fewer than ten.

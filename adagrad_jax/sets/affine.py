@@ -13,7 +13,7 @@ from jax.scipy.linalg import solve_triangular
 from adagrad_jax._checks import is_concrete
 from adagrad_jax._numerics import divide, square_root
 from adagrad_jax._trees import pytree_dataclass
-from adagrad_jax.sets._vectors import Leaves, cut, dot
+from adagrad_jax._vectors import Leaves, cut, dot
 from adagrad_jax.sets.base import Axis, ConvexSet
 from adagrad_jax.sets.plane import is_negligible
 

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from adagrad_jax._checks import check_number
 from adagrad_jax._numerics import divide
 from adagrad_jax._trees import pytree_dataclass
-from adagrad_jax.sets._vectors import Leaves, norm, total
+from adagrad_jax._vectors import Leaves, norm, total
 from adagrad_jax.sets.base import Axis, ConvexSet
 
 _MAX_STEPS = 100

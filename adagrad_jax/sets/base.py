@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from adagrad_jax import _vectors
 from adagrad_jax._numerics import is_inexact, round_inside, widen
 from adagrad_jax._sharding import placed_like
 from adagrad_jax._trees import PyTree, by_path, describe, flatten, is_none, structure_of
-from adagrad_jax.sets import _vectors
-from adagrad_jax.sets._vectors import Leaves
+from adagrad_jax._vectors import Leaves
 
 Axis = int | tuple[int, ...] | None
 Bounds = list[tuple[Any, Any]]

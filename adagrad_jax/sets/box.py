@@ -16,11 +16,11 @@ from adagrad_jax._trees import (
     PyTree,
     by_path,
     describe,
+    entry_of_each_leaf,
     flatten,
     is_none,
     overlap,
     pytree_dataclass,
-    spread,
 )
 from adagrad_jax.sets.base import (
     Bounds,
@@ -74,7 +74,7 @@ class Box(ConvexSet):
         def side(name: str, bound: PyTree) -> list[Any]:
             if () in leaves and isinstance(bound, list | tuple):
                 bound = jnp.asarray(bound, float)
-            values = spread(by_path(bound), like, name)
+            values = entry_of_each_leaf(by_path(bound), like, name)
             for (path, leaf), value in zip(leaves.items(), values, strict=True):
                 if leaf is not None and not fits(np.shape(value), np.shape(leaf)):
                     raise ValueError(

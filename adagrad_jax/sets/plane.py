@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from adagrad_jax._checks import check_number, is_concrete
 from adagrad_jax._trees import PyTree, pytree_dataclass
-from adagrad_jax.sets._vectors import Leaves, cut, dot, largest, size
+from adagrad_jax._vectors import Leaves, cut, dot, largest, size
 from adagrad_jax.sets.base import Axis, ConvexSet
 
 

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from adagrad_jax import _vectors
 from adagrad_jax._checks import check_number, is_concrete
 from adagrad_jax._trees import PyTree, is_none, pytree_dataclass
-from adagrad_jax.sets import _vectors
+from adagrad_jax._vectors import Leaves, largest
 from adagrad_jax.sets._threshold import bracket, threshold
-from adagrad_jax.sets._vectors import Leaves, largest
 from adagrad_jax.sets.ball import check_radius, scaled_support
 from adagrad_jax.sets.base import Axis, Bounds, ConvexSet
 

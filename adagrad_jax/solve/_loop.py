@@ -15,7 +15,7 @@ from jax import Array, lax
 from adagrad_jax import penalties, sparse
 from adagrad_jax._numerics import is_inexact, widen
 from adagrad_jax._recipe import Recipe
-from adagrad_jax._trees import PyTree, flatten, spread
+from adagrad_jax._trees import PyTree, entry_of_each_leaf, flatten
 from adagrad_jax.sets import Product
 from adagrad_jax.solve import _mean
 from adagrad_jax.solve._data import Capacities, mean_over_slices, take_batch
@@ -108,13 +108,15 @@ def _stationarity(params: PyTree, grads: PyTree, sets: Product | None, penalty: 
     floats = jax.tree.map(lambda x: widen(x) if is_inexact(x) else None, params)
     xs, structure = flatten(floats)
     sets, slopes = sets or Product(None), structure.flatten_up_to(grads)
-    terms = spread(penalties.entries(penalty), floats, "penalty")
+    terms = entry_of_each_leaf(penalties.entries(penalty), floats, "penalty")
     ys = [None if x is None else x - g for x, g in zip(xs, slopes, strict=True)]
     ys = [
         y if y is None or term is None else term.prox(y) for y, term in zip(ys, terms, strict=True)
     ]
     ys = structure.flatten_up_to(sets.project(structure.unflatten(ys)))
-    leaves = zip(xs, ys, slopes, terms, spread(sets.sets, floats, "constraint"), strict=True)
+    leaves = zip(
+        xs, ys, slopes, terms, entry_of_each_leaf(sets.sets, floats, "constraint"), strict=True
+    )
     residuals = (x - y if term or owner else g for x, y, g, term, owner in leaves if x is not None)
     return functools.reduce(jnp.maximum, (jnp.max(jnp.abs(r), initial=0) for r in residuals))
 

@@ -8,8 +8,8 @@ from jax import Array
 
 from adagrad_jax._numerics import is_inexact, widen
 from adagrad_jax._trees import PyTree, is_none
-from adagrad_jax.primitives._leafwise import copy_state, full_state
 from adagrad_jax.primitives.averaging import AverageState, add_to_average, start_average
+from adagrad_jax.stepping.leafwise import copy_state, full_state
 
 BLOCK = 64
 

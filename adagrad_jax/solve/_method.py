@@ -20,10 +20,10 @@ from adagrad_jax._trees import (
 )
 from adagrad_jax.penalties import Penalty
 from adagrad_jax.primitives.averaging import with_extra_args
-from adagrad_jax.primitives.protocol import StepReport
 from adagrad_jax.sets import ConvexSet, Product
 from adagrad_jax.sparse import catch_up
 from adagrad_jax.sparse.lazy_updates import LazyState
+from adagrad_jax.stepping.channel import StepReport
 
 
 class Oracle(NamedTuple):

@@ -13,9 +13,9 @@ from jax import Array
 
 from adagrad_jax._numerics import divide, scalar_dtype
 from adagrad_jax._trees import PyTree
+from adagrad_jax._vectors import dot, largest
 from adagrad_jax.optimizers.accelerated import next_weight
 from adagrad_jax.sets import Product
-from adagrad_jax.sets._vectors import dot, largest
 
 _RELAXATION = 0.7  # the curvature estimate may fall by this factor a step
 _FLOOR = 1e-8  # of the metric's square, relative to its largest entry

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from adagrad_jax import penalties
 from adagrad_jax._numerics import divide, is_inexact, scalar_dtype, widen
-from adagrad_jax._trees import PyTree, flatten, spread
+from adagrad_jax._trees import PyTree, entry_of_each_leaf, flatten
 from adagrad_jax.primitives.averaging import (
     AverageState,
     add_to_average,
@@ -127,8 +127,8 @@ class Certificate:
         """The least value over the set of a tangent plus the penalty; NaN if that is not finite."""
         sets = Product(self.constraint)
         slopes, structure = flatten(tangent.slope)
-        owners = spread(sets.sets, tangent.slope, "constraint")
-        terms = spread(penalties.entries(self.penalty), tangent.slope, "penalty")
+        owners = entry_of_each_leaf(sets.sets, tangent.slope, "constraint")
+        terms = entry_of_each_leaf(penalties.entries(self.penalty), tangent.slope, "penalty")
         least, bounds = jnp.zeros_like(tangent.offset), sets.bounds(tangent.slope)
         for i, (g, owner, term) in enumerate(zip(slopes, owners, terms, strict=True)):
             # Any other penalty is left out, which only lowers the bound.

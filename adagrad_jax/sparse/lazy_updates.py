@@ -13,17 +13,17 @@ from adagrad_jax._sharding import put_rows, replicated, take_rows
 from adagrad_jax._trees import (
     PyTree,
     by_path,
-    columns,
     describe,
     flatten,
     is_none,
+    nodes_at_leaves,
     nodes_of_type,
     structure_of,
 )
 from adagrad_jax.primitives.averaging import AverageState, with_extra_args
-from adagrad_jax.primitives.protocol import Rows, StepReport, TouchedRows
-from adagrad_jax.primitives.step import StepState
 from adagrad_jax.sparse.rows import RowSparse
+from adagrad_jax.stepping.apply import StepState
+from adagrad_jax.stepping.channel import Rows, StepReport, TouchedRows
 
 
 class LazyState(NamedTuple):
@@ -184,7 +184,7 @@ def _step(
     inner: Any, updates: PyTree, state: LazyState, params: PyTree, extra_args: dict[str, Any]
 ) -> tuple[PyTree, LazyState]:
     structure, paths = structure_of(state.marks), list(by_path(state.marks))
-    grads, leaves, marks = map(list, columns(state.marks, updates, params, state.marks))
+    grads, leaves, marks = map(list, nodes_at_leaves(state.marks, updates, params, state.marks))
     count = optax.safe_increment(state.count)
     rows: dict[int, Rows] = {}
     for i, (grad, leaf, last) in enumerate(zip(grads, leaves, marks, strict=True)):
@@ -237,7 +237,9 @@ def _settle(
     leaves = by_path(params)
     rows = {
         path: Rows(None, jnp.shape(leaf), _elapsed(state.count, last, jnp.ndim(leaf)))
-        for (path, leaf), last in zip(leaves.items(), *columns(params, state.marks), strict=True)
+        for (path, leaf), last in zip(
+            leaves.items(), *nodes_at_leaves(params, state.marks), strict=True
+        )
         if last is not None
     }
     reports: list[StepReport] = []
@@ -249,7 +251,7 @@ def _settle(
     settled = {path for report in reports for path in report.paths}
     kept = [
         move if path in settled and move is not None else zero
-        for path, move, zero in zip(leaves, *columns(params, moves, zeros), strict=True)
+        for path, move, zero in zip(leaves, *nodes_at_leaves(params, moves, zeros), strict=True)
     ]
 
     def keep_rows(old: Any, new: Any) -> Any:
@@ -265,6 +267,6 @@ def _settle(
     marks = jax.tree.map(lambda own: filled_like(own, state.count), state.marks)
     moves = structure_of(params).unflatten(
         jnp.where(state.count > 0, move, zero) if is_inexact(zero) else zero
-        for move, zero in zip(kept, *columns(params, zeros), strict=True)
+        for move, zero in zip(kept, *nodes_at_leaves(params, zeros), strict=True)
     )
     return moves, LazyState(state.count, marks, new_state)

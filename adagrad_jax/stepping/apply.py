@@ -26,22 +26,22 @@ from adagrad_jax._numerics import (
 from adagrad_jax._trees import (
     PyTree,
     by_path,
-    columns,
     describe,
+    nodes_at_leaves,
     select,
     structure_of,
 )
-from adagrad_jax.primitives._landing import land
-from adagrad_jax.primitives._leafwise import (
+from adagrad_jax.sets import Product
+from adagrad_jax.stepping._regulariser import Regulariser
+from adagrad_jax.stepping._rounding import update_to_reach
+from adagrad_jax.stepping.channel import StepReport, TouchedRows
+from adagrad_jax.stepping.leafwise import (
     check_shapes,
     current,
     gradient_leaves,
     increment,
     new_count,
 )
-from adagrad_jax.primitives._regulariser import Regulariser
-from adagrad_jax.primitives.protocol import StepReport, TouchedRows
-from adagrad_jax.sets import Product
 
 
 class StepState(NamedTuple):
@@ -181,7 +181,7 @@ def _prepare(
     grads = gradient_leaves(updates, like)
     check_shapes(grads, like)
     points = []
-    for i, (leaf, own) in enumerate(zip(*columns(like, like, master), strict=True)):
+    for i, (leaf, own) in enumerate(zip(*nodes_at_leaves(like, like, master), strict=True)):
         active = grads[i] is not None and is_inexact(leaf)
         grads[i] = _as_working(grads[i], leaf) if active else None
         points.append(_exact(leaf, own) if active and with_point else None)
@@ -229,7 +229,7 @@ def _decay_leaf(move: Array, x: Array, rate: Array, flag: Any, elapsed: Array | 
 
 def _decay(move: PyTree, point: PyTree, rate: Array, flags: list[Any], rows: PyTree) -> PyTree:
     """Adds decoupled weight decay, compounded over the elapsed steps, to a move."""
-    leaves = zip(flags, *columns(move, move, point, rows), strict=True)
+    leaves = zip(flags, *nodes_at_leaves(move, move, point, rows), strict=True)
     return structure_of(move).unflatten(
         None if m is None else _decay_leaf(m, x, rate, flag, lazy and lazy.elapsed())
         for flag, m, x, lazy in leaves
@@ -240,7 +240,7 @@ def _finish(
     grads: PyTree, params: PyTree, master: PyTree, point: PyTree, move: PyTree, targets: Any
 ) -> tuple[PyTree, PyTree]:
     """The updates, in the dtypes of the gradients, and the new master copies."""
-    leaves = columns(move, grads, params, master, point, move)
+    leaves = nodes_at_leaves(move, grads, params, master, point, move)
     targets = targets or [None] * len(leaves[0])
     updates, masters = [], []
     for target, g, param, own, x, m in zip(targets, *leaves, strict=True):
@@ -253,7 +253,7 @@ def _finish(
                 update = cast(m, dtype)
             else:
                 goal, lower, upper = (x + m, None, None) if target is None else target
-                update, goal = land(goal, param, lower, upper, dtype)
+                update, goal = update_to_reach(goal, param, lower, upper, dtype)
                 own = None if own is None else goal
         updates.append(update)
         masters.append(own)

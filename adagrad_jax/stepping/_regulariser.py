@@ -12,18 +12,18 @@ from adagrad_jax._sharding import take_rows
 from adagrad_jax._trees import (
     PyTree,
     by_path,
-    columns,
     describe,
+    entry_of_each_leaf,
     is_none,
+    nodes_at_leaves,
     overlap,
-    spread,
     structure_of,
 )
-from adagrad_jax.primitives.protocol import Rows
 from adagrad_jax.sets import Box, Product
+from adagrad_jax.stepping.channel import Rows
 
 if TYPE_CHECKING:
-    from adagrad_jax.primitives.step import Proposal
+    from adagrad_jax.stepping.apply import Proposal
 
 Target = tuple[Array, Any, Any]
 """Where a leaf should go, and the lower and upper bounds (or None) to clip that to."""
@@ -52,7 +52,7 @@ class Regulariser:
         """Raises if the sets or penalties do not fit `params`."""
         if not (self.sets.sets or self.penalties) or not jax.tree.leaves(params):
             return
-        spread(self.penalties, params, "penalty")
+        entry_of_each_leaf(self.penalties, params, "penalty")
         self.sets.bounds(params)
         for part in self.sets.parts(params)[0]:
             if part.value is not None:
@@ -70,9 +70,9 @@ class Regulariser:
         if not (self.sets.sets or self.penalties):
             return None
         structure = structure_of(point)
-        sets = spread(self.sets.sets, point, "constraint")
-        terms = spread(self.penalties, point, "penalty")
-        metric, given = columns(point, proposal.metric, rows)
+        sets = entry_of_each_leaf(self.sets.sets, point, "constraint")
+        terms = entry_of_each_leaf(self.penalties, point, "penalty")
+        metric, given = nodes_at_leaves(point, proposal.metric, rows)
         _check_frozen(self._curved, point, params)
         if rows is not None:
             _check_rows(point, sets, given)

@@ -15,7 +15,7 @@ from adagrad_jax._numerics import nudge_inside, real_like, round_inside, round_t
 
 
 @functools.partial(jax.jit, static_argnames="dtype")
-def land(
+def update_to_reach(
     target: Array, param: Array, lower: Any, upper: Any, dtype: jnp.dtype
 ) -> tuple[Array, Array]:
     """The update of `dtype` from `param` to `target` within bounds, and that bounded target."""

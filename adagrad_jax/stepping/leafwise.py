@@ -14,7 +14,7 @@ import optax
 from jax import Array
 
 from adagrad_jax._numerics import as_scalar, filled_like, is_inexact, widen, working_dtype
-from adagrad_jax._trees import PyTree, by_path, columns, describe, is_none, structure_of
+from adagrad_jax._trees import PyTree, by_path, describe, is_none, nodes_at_leaves, structure_of
 
 
 def gradient_leaves(updates: PyTree, like: PyTree) -> list[Any]:
@@ -91,7 +91,7 @@ def stateful(
             (*[None] * outputs, *own[:kept])
             if g is None or own[0] is None
             else on_leaf(g, own, *cast(own[0]), lazy and lazy.elapsed())
-            for g, lazy, *own in zip(grads, *columns(like, rows, *state), strict=True)
+            for g, lazy, *own in zip(grads, *nodes_at_leaves(like, rows, *state), strict=True)
         ]
         structure = structure_of(like)
         return tuple(structure.unflatten(r[i] for r in results) for i in range(outputs + kept))
