@@ -18,7 +18,7 @@ from adagrad_jax.sparse.rows import in_range
 
 # Operations whose result is the same table. Flax casts a table before it looks rows up.
 _ALIASES = {"convert_element_type", "copy", "name", "reshard", "sharding_constraint"}
-_CALLS = {primitives.jit_p, primitives.remat_p}
+_CALLS = {"jit", "remat2", "checkpoint"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,7 +102,7 @@ class Survey:
             used, name = identify(equation.invars), equation.primitive.name
             if all(table is None for table in used) or name == "stop_gradient":
                 continue
-            if equation.primitive in _CALLS:
+            if name in _CALLS:
                 plan[position], results = self._walk(_callee(equation)[0], used)
                 known.update(zip(equation.outvars, results, strict=True))
             elif name in _ALIASES and _keeps_kind(equation):
@@ -168,6 +168,6 @@ def _call(equation: core.JaxprEqn, plan: Plan, probes: dict[int, Array]) -> Call
     def call(*args: Any) -> Any:
         return run(*_callee(equation), args, plan, probes)
 
-    if equation.primitive is primitives.remat_p:
+    if "policy" in equation.params:
         return jax.checkpoint(call, policy=equation.params["policy"])
     return call
