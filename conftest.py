@@ -12,6 +12,7 @@ import optax
 import pytest
 
 import adagrad_jax as aj
+from adagrad_jax._precision import enable_x64
 
 jax.config.update("jax_num_cpu_devices", 8)
 # Compiling is most of the tests' time, so local runs share what they have compiled.
@@ -34,19 +35,23 @@ def _doctest_setting(doctest_namespace: dict[str, Any], request: Any) -> Iterato
 @pytest.fixture
 def x64() -> Iterator[None]:
     """Runs a test in float64."""
-    with jax.enable_x64():
+    with enable_x64():
         yield
+
+
+_RECORDS: list[list[str]] = []
+
+
+@jax.monitoring.register_event_duration_secs_listener  # JAX 0.7 cannot remove a listener
+def _record(event: str, duration: float, **details: Any) -> None:
+    if event.endswith("backend_compile_duration"):
+        for record in _RECORDS:
+            record.append(details.get("fun_name", ""))
 
 
 @pytest.fixture
 def compilations() -> Iterator[list[str]]:
-    """Gains an entry for each program that JAX compiles."""
-    events: list[str] = []
-
-    def listen(event: str, duration: float, **details: Any) -> None:
-        if event.endswith("backend_compile_duration"):
-            events.append(details.get("fun_name", ""))
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    yield events
-    jax.monitoring.unregister_event_duration_listener(listen)
+    """Gains an entry for each program that JAX compiles, or reads from the cache on disk."""
+    _RECORDS.append([])
+    yield _RECORDS[-1]
+    _RECORDS.pop()

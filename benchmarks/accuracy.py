@@ -1,6 +1,5 @@
 """Results that must equal another library's, and gradients needed on an ill-conditioned problem."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -10,6 +9,7 @@ from sklearn.linear_model import LogisticRegression
 
 import adagrad_jax as aj
 from adagrad_jax import lab
+from adagrad_jax._precision import enable_x64
 from adagrad_jax.lab.files import find
 from benchmarks.solvers import conic
 from benchmarks.sparse import logistic
@@ -137,7 +137,7 @@ def gradient_budgets(report):
 
 
 def run(report, data_dir):
-    with jax.enable_x64():
+    with enable_x64():
         against_pytorch(report)
     gradient_budgets(report)
     if data_dir:

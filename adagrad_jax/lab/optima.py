@@ -9,6 +9,7 @@ import scipy.optimize
 import scipy.sparse
 
 import adagrad_jax as aj
+from adagrad_jax._precision import enable_x64
 from adagrad_jax._trees import PyTree
 
 
@@ -62,7 +63,7 @@ def smooth(function: Callable[[Any], Any], size: int, l1: float = 0.0, l2: float
 
 def certified(loss: Callable[..., Any], x0: PyTree, data: PyTree, constraint: PyTree) -> float:
     """The least loss over a bounded set, if that is certified to 1e-12; else a lower bound."""
-    with jax.enable_x64():
+    with enable_x64():
         x0 = jax.tree.map(lambda x: np.asarray(x, float), x0)
         tol = 1e-12 * abs(float(loss(x0, data)))
         result = aj.minimize(

@@ -13,6 +13,7 @@ import numpy as np
 from tqdm import tqdm
 
 import adagrad_jax as aj
+from adagrad_jax._precision import enable_x64
 from adagrad_jax.lab.config import Config, bundled_configs, load_config, locate
 from adagrad_jax.lab.files import InputError, StrPath
 from adagrad_jax.lab.methods import AUTOMATIC, Run
@@ -173,7 +174,7 @@ class Plan:
         return cls(config, data_dir, path if is_own else source)
 
     def _precision(self) -> Any:
-        return jax.enable_x64(self.config.precision == "float64")
+        return enable_x64(self.config.precision == "float64")
 
     def fits(self, folder: Path) -> bool:
         """Whether a folder is empty or holds this plan's results."""

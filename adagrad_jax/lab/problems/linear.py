@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from adagrad_jax._precision import enable_x64
 from adagrad_jax._trees import PyTree
 from adagrad_jax.lab import optima
 from adagrad_jax.lab.models import Linear
@@ -53,7 +54,7 @@ def with_optimum(problem: Problem, is_smooth: bool) -> Problem:
     def unconstrained() -> float:
         l1, l2 = (0, 0) if problem.penalty is None else (problem.penalty.l1, problem.penalty.l2)
         both = jax.jit(jax.value_and_grad(lambda x, data: loss({"weights": x}, data)))
-        with jax.enable_x64():
+        with enable_x64():
             return optima.smooth(lambda x: both(x, data), len(x0["weights"]), l1, l2)
 
     if problem.constraint is None:
