@@ -52,21 +52,27 @@ class Factorisation(nn.Module):
 
 
 class _Block(nn.Module):
-    """Causal self-attention and then an MLP, each added to its input after a layer norm."""
+    """Causal self-attention and then an MLP, each added to its input after a layer norm.
+
+    It takes a row for each token of the batch: XLA's CPU backend differentiates a product of
+    matrices faster than one with a batch axis.
+    """
 
     heads: int
+    length: int
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        batch, length, width = x.shape
+        width = x.shape[1]
+        by_head = (-1, self.length, self.heads, width // self.heads)
         dense = functools.partial(nn.Dense, use_bias=False, param_dtype=x.dtype)
         normed = nn.LayerNorm(param_dtype=x.dtype)(x)
         query, key, value = (
-            dense(width, name=name)(normed).reshape(batch, length, self.heads, -1).swapaxes(1, 2)
+            dense(width, name=name)(normed).reshape(by_head).swapaxes(1, 2)
             for name in ("query", "key", "value")
         )
         scores = query * query.shape[-1] ** -0.5 @ key.mT
-        weights = nn.softmax(jnp.where(jnp.tri(length, dtype=bool), scores, -jnp.inf))
+        weights = nn.softmax(jnp.where(jnp.tri(self.length, dtype=bool), scores, -jnp.inf))
         x += dense(width, name="out")((weights @ value).swapaxes(1, 2).reshape(x.shape))
         hidden = dense(4 * width, name="up")(nn.LayerNorm(param_dtype=x.dtype)(x))
         return x + dense(width, name="down")(nn.gelu(hidden))
@@ -95,10 +101,12 @@ class Transformer(nn.Module):
         embed: Any = functools.partial(nn.Embed, features=self.width, param_dtype=float)
         x = embed(self.vocabulary, name="tokens")(tokens)
         x += embed(self.context, name="positions")(jnp.arange(tokens.shape[1]))[None]
+        x = x.reshape(-1, self.width)
         for layer in range(self.layers):
-            x = _Block(self.heads, name=f"block_{layer}")(x)
+            x = _Block(self.heads, tokens.shape[1], name=f"block_{layer}")(x)
         x = nn.LayerNorm(param_dtype=x.dtype)(x)
-        return nn.Dense(self.vocabulary, param_dtype=x.dtype, name="head")(x)
+        logits = nn.Dense(self.vocabulary, param_dtype=x.dtype, name="head")(x)
+        return logits.reshape(*tokens.shape, self.vocabulary)
 
     @nn.nowrap
     def loss(self, params: PyTree, windows: Array) -> Array:
