@@ -1,6 +1,6 @@
 """Adaptive gradient methods for JAX, as Optax transformations."""
 
-from adagrad_jax import penalties, primitives, schedules, sets, sparse, theory
+from adagrad_jax import geometry, penalties, primitives, schedules, sets, sparse, theory
 from adagrad_jax.optimizers.accelerated import accelerated_adagrad
 from adagrad_jax.optimizers.adagrad import adagrad, adagrad_norm, rowwise_adagrad
 from adagrad_jax.optimizers.adam import adam, adamnc, amsgrad
@@ -30,6 +30,7 @@ __all__ = [
     "dual_averaging",
     "ftrl",
     "full_matrix_adagrad",
+    "geometry",
     "log_steps",
     "minimize",
     "penalties",
