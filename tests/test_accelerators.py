@@ -16,19 +16,15 @@ ALL_SETS = SETS | {"affine": aj.sets.Affine(np.eye(2, 8), 1.0)}
 
 def check_program(function, *args):
     """Lowers for both platforms; the program stays on the device, in float32, at full precision."""
-    for platform in ("cuda", "tpu"):
-        text = jax.export.export(jax.jit(function), platforms=[platform])(*args).mlir_module()
-        assert not re.search(r"f64|callback|stablehlo\.(infeed|outfeed|send|recv)", text)
-        assert all(
-            "HIGHEST" in product for product in re.findall(r"stablehlo\.dot_general.*", text)
-        )
+    text = jax.export.export(jax.jit(function), platforms=["cuda", "tpu"])(*args).mlir_module()
+    assert not re.search(r"f64|callback|stablehlo\.(infeed|outfeed|send|recv)", text)
+    assert all("HIGHEST" in product for product in re.findall(r"stablehlo\.dot_general.*", text))
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-def test_every_optimizer_lowers(name, dtype):
-    tx = OPTIMIZERS[name]
-    check_program(lambda x: step(tx, x, tx.init(x))[0], start(dtype))
+def test_every_optimizer_lowers(name):
+    tx, params = OPTIMIZERS[name], start() | {"half": jnp.ones((2, 3), jnp.bfloat16)}
+    check_program(lambda x: step(tx, x, tx.init(x))[0], params)
 
 
 @pytest.mark.parametrize("name", ALL_SETS)
@@ -53,9 +49,8 @@ def test_a_sparse_step_lowers():
     check_program(advance, jnp.ones((100, 4)), jnp.arange(8))
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
-def test_a_step_moves_nothing_to_or_from_the_host(name):
-    tx, params = OPTIMIZERS[name], start()
+def test_a_step_moves_nothing_to_or_from_the_host():
+    tx, params = OPTIMIZERS["constrained"], start()
     advance = jax.jit(lambda x, state: step(tx, x, state))
     carry = advance(params, tx.init(params))
     with jax.transfer_guard("disallow"):

@@ -1,13 +1,32 @@
 """The package's shape: what it imports, and what a wheel holds."""
 
+import ast
 import re
 import subprocess
 import sys
 import tomllib
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[1]
-LAYERS = ["sets", "primitives", "optimizers", "sparse", "solve", "lab"]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
+# From the bottom up. "_" stands for the private modules, and "" for `adagrad_jax` itself.
+LAYERS = [
+    ("_",),
+    ("sets", "schedules"),
+    ("penalties", "theory"),
+    ("geometry",),
+    ("stepping",),
+    ("primitives",),
+    ("optimizers",),
+    ("sparse",),
+    ("solve",),
+    ("",),
+    ("lab",),
+    ("__main__",),
+]
+HEIGHT = {name: height for height, layer in enumerate(LAYERS) for name in layer}
 
 
 def test_importing_loads_no_extra_and_changes_no_setting():
@@ -21,15 +40,72 @@ assert not {"flax", "matplotlib", "pooch", "pydantic", "sklearn"} & sys.modules.
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
-def test_imports_point_down():
-    for height, layer in enumerate(LAYERS):
-        for path in (ROOT / "adagrad_jax" / layer).rglob("*.py"):
-            source = path.read_text(encoding="utf-8")
-            imports = " ".join(re.findall(r"^ *(?:from|import) adagrad_jax.*", source, re.M))
-            assert not set(re.findall(r"\w+", imports)) & set(LAYERS[height + 1 :]), path
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__")
+
+
+def layer(parts):
+    """The layer of a dotted name inside the package, given without `adagrad_jax`."""
+    first = parts[0] if parts else ""
+    is_module = (ROOT / "adagrad_jax" / first).is_dir() or (
+        ROOT / f"adagrad_jax/{first}.py"
+    ).exists()
+    return "_" if is_private(first) else first if is_module and first != "__init__" else ""
+
+
+def faults(module, source):
+    """What is wrong with the imports of a module, wherever in it they stand."""
+    own = layer(module.split(".")[1:])
+    for node in ast.walk(ast.parse(source)):
+        if not isinstance(node, ast.Import | ast.ImportFrom):
+            continue
+        above = module.split(".")[: -node.level] if getattr(node, "level", 0) else []
+        above += filter(None, [getattr(node, "module", None)])
+        for name in (".".join([*above, alias.name]) for alias in node.names):
+            package, *parts = name.split(".")
+            if package != "adagrad_jax":
+                if any(map(is_private, parts)):
+                    yield f"{name} is private"
+            elif layer(parts) != own:
+                if HEIGHT[layer(parts)] >= HEIGHT[own]:
+                    yield f"{name} is not below"
+                elif any(map(is_private, parts[1:])):
+                    yield f"{name} is private"
+
+
+def test_imports_point_down_and_name_nothing_private():
+    found = {}
+    for path in ROOT.glob("adagrad_jax/**/*.py"):
+        module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
+        found[module] = list(faults(module, path.read_text(encoding="utf-8")))
+    assert {module: wrong for module, wrong in found.items() if wrong} == {}
+
+
+@pytest.mark.parametrize(
+    ("source", "fault"),
+    [
+        ("from adagrad_jax import (\n sets,\n solve,\n)", "adagrad_jax.solve is not below"),
+        ("def f():\n import adagrad_jax as aj", "adagrad_jax is not below"),
+        ("from adagrad_jax import minimize", "adagrad_jax.minimize is not below"),
+        ("from ..sparse import lazy", "adagrad_jax.sparse.lazy is not below"),
+        ("from adagrad_jax.sets import _own", "adagrad_jax.sets._own is private"),
+        ("from adagrad_jax.sets._own import f", "adagrad_jax.sets._own.f is private"),
+        ("from jax._src import core", "jax._src.core is private"),
+        ("from ._own import f\nfrom adagrad_jax._trees import PyTree", None),
+    ],
+)
+def test_the_rule_on_imports_sees_each_kind_of_fault(source, fault):
+    assert next(faults("adagrad_jax.primitives.moments", source), None) == fault
 
 
 def test_the_wheel_lists_every_package():
-    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
     found = (path.parent.relative_to(ROOT) for path in ROOT.glob("adagrad_jax/**/__init__.py"))
-    assert {".".join(path.parts) for path in found} | {"adagrad_jax.configs"} == set(listed)
+    names = {".".join(path.parts) for path in found} | {"adagrad_jax.configs"}
+    assert names == set(PROJECT["tool"]["setuptools"]["packages"])
+
+
+def test_the_lower_bounds_are_the_oldest_versions_tested():
+    pins = dict(re.findall(r"(.+)==(.+)", (ROOT / ".ci/oldest.txt").read_text()))
+    needs = PROJECT["project"]["dependencies"] + PROJECT["project"]["optional-dependencies"]["lab"]
+    bounds = dict(need.split(">=") for need in needs if "<" not in need)
+    assert bounds.items() <= pins.items()
