@@ -10,7 +10,9 @@ def main() -> None:
     # By default XLA's CPU backend compiles only the tiniest loops to one kernel. This limit, in
     # bytes a step, takes in the small experiments. A user's own flags come later, and so win.
     flag = "--xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold=1000000"
-    os.environ["XLA_FLAGS"] = f"{flag} {os.environ.get('XLA_FLAGS', '')}"
+    own = os.environ.get("XLA_FLAGS", "").strip()
+    if not own or own.startswith("--"):  # XLA takes anything else for the path of a file of flags
+        os.environ["XLA_FLAGS"] = f"{flag} {own}"
     if isinstance(sys.stdout, io.TextIOWrapper):  # a title may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -99,7 +99,7 @@ def on_a9a(report, path):
 
 def lbfgs_gradients(problem):
     """How many gradients SciPy's L-BFGS needs for a relative gap of 1e-6."""
-    (a, b), least, gaps = problem.data, problem.optimum(), []
+    (a, b), least, gaps = problem.data, problem.optimum().lower, []
 
     def objective(x):
         residual = a @ x - b

@@ -3,6 +3,7 @@
 import numpy as np
 
 LIBSVM = "1 1:0.5 3:2\n0 2:-1\n0\n1 1:1 2:1\n"
+TEXT = "the quick brown fox jumps over the lazy dög.\n" * 60
 
 
 def write_mnist(folder, count=120):

@@ -2,9 +2,12 @@
 
 import argparse
 import contextlib
+import re
 import sys
 import tomllib
 from typing import Any
+
+import jax
 
 from adagrad_jax import __version__
 from adagrad_jax.lab.config import bundled_configs, load_config
@@ -39,7 +42,7 @@ def _parser() -> argparse.ArgumentParser:
         command.set_defaults(act=act)
         add = command.add_argument
         add("--out", metavar="DIR", help="the folder for results; by default, one in results/")
-        add("--data-dir", metavar="DIR", help="the folder of the MNIST or LIBSVM files")
+        add("--data-dir", metavar="DIR", help="the folder of the data files")
         add("--quiet", action="store_true", help="show no progress bar")
         length = command.add_mutually_exclusive_group()
         for name in _SHORTCUTS:
@@ -69,7 +72,7 @@ def _run(args: argparse.Namespace) -> None:
         print(f"Going on from the results in {store.folder}.", file=sys.stderr)
     experiment = plan.execute(store, progress=not args.quiet)
     print(f"{plan.config.title or plan.config.name}\n\n{experiment.table()}")
-    print(f"\nThe figure, curves and config are in {store.folder}")
+    print(f"\nThe figure, curves, parameters and config are in {store.folder}")
 
 
 def _reproduce(args: argparse.Namespace) -> None:
@@ -80,13 +83,26 @@ def _reproduce(args: argparse.Namespace) -> None:
     print(f"{format_table(rows, markdown=False)}\n\nThe report is {path}")
 
 
+def _cause(error: Exception) -> str | None:
+    """One line on a fault of the input or the machine; None for one of the program."""
+    first = str(error).partition("\n")[0].rstrip(".")
+    if isinstance(error, MemoryError) or re.search("RESOURCE_EXHAUSTED|Out of memory", first):
+        detail = f" ({first[:200]})" if first else ""
+        return f"there is not enough memory{detail}. Choose a smaller problem or `batch_size`."
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}."
+    return str(error) if isinstance(error, InputError | OSError) else None
+
+
 def main(arguments: list[str] | None = None) -> int:
     """Runs a command, and returns its exit status."""
     args = _parser().parse_args(arguments)
     try:
         args.act(args)
-    except (InputError, OSError) as error:
-        print(f"adagrad-jax: {error}", file=sys.stderr)
+    except (OSError, MemoryError, ValueError, jax.errors.JaxRuntimeError) as error:
+        if (cause := _cause(error)) is None:
+            raise
+        print(f"adagrad-jax: {cause}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("adagrad-jax: interrupted. Repeat the command to go on.", file=sys.stderr)

@@ -12,7 +12,6 @@ from adagrad_jax.lab.files import InputError, StrPath, read_text
 from adagrad_jax.lab.methods import Run
 from adagrad_jax.lab.problems import AnyProblem
 from adagrad_jax.lab.schema import Count, Table, suggest
-from adagrad_jax.solve._data import Sampling
 
 MAX_BYTES = 2**20
 _LENGTH = ("steps", "epochs")
@@ -40,7 +39,8 @@ class Config(Table):
         center: How seeds are summarised.
         points: How many times a run is measured.
         spacing: How those times are spread.
-        against: What the horizontal axis counts.
+        against: What the horizontal axis counts. `"seconds"` is the steps times the mean time of
+            one, which is timed apart, so that compiling and measuring are left out.
     """
 
     name: str = pydantic.Field(pattern=r"^[^/\\]+$")
@@ -51,7 +51,7 @@ class Config(Table):
     steps: Count | None = None
     epochs: Count | None = None
     batch_size: Count | None = None
-    sampling: Sampling = "replacement"
+    sampling: Literal["replacement", "shuffle", "in_order"] = "replacement"
     seeds: int = pydantic.Field(1, ge=1, le=10_000)
     first_seed: int = pydantic.Field(0, ge=0, lt=2**31)
     precision: Literal["float32", "float64"] = "float64"
@@ -59,7 +59,7 @@ class Config(Table):
     center: Literal["median", "mean"] = "median"
     points: int = pydantic.Field(41, ge=2, le=10_000)
     spacing: Literal["log", "linear"] = "log"
-    against: Literal["steps", "examples"] = "steps"
+    against: Literal["steps", "examples", "seconds"] = "steps"
 
     @pydantic.model_validator(mode="after")
     def _check_runs(self) -> Self:

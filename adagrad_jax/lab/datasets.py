@@ -1,14 +1,15 @@
-"""MNIST and LIBSVM files."""
+"""MNIST, LIBSVM files and texts."""
 
 import io
 import math
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pooch
 
-from adagrad_jax.lab.files import InputError, StrPath, find, read_bytes, read_text
+from adagrad_jax.lab.files import InputError, StrPath, find, read_bytes, read_text, require
 
 MNIST_URL = "https://storage.googleapis.com/cvdf-datasets/mnist/"
 MNIST_SHA256 = {
@@ -17,7 +18,13 @@ MNIST_SHA256 = {
     "t10k-images-idx3-ubyte": "8d422c7b0a1c1c79245a5bcf07fe86e33eeafee792b84584aec276f5a2dbc4e6",
     "t10k-labels-idx1-ubyte": "f7ae60f92e00ec6debd23a6088c31dbd2371eca3ffa0defaefb259924204aec6",
 }
+SHAKESPEARE_URL = (
+    "https://raw.githubusercontent.com/karpathy/char-rnn/"
+    "6f9487a6fe5b420b7ca9afb0d7c078e37c1d1b4e/data/tinyshakespeare/input.txt"
+)
+SHAKESPEARE_SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
 MAX_BYTES = 2**31
+MAX_TEXT_BYTES = 2**28
 MAX_FEATURES = 2**27
 
 
@@ -43,8 +50,12 @@ def load_mnist(folder: StrPath | None = None) -> Mnist:
         folder: Where the four IDX files are, gzipped or not. If None, they are downloaded once,
             checked against their checksums, and cached.
     """
+    wanted = "the four MNIST files, with `--data-dir DIR` or `load_mnist(folder)`"
     paths = [
-        _download(name) if folder is None else _locate(Path(folder), name) for name in MNIST_SHA256
+        _download(f"{MNIST_URL}{name}.gz", checksum, f"{name}.gz", wanted)
+        if folder is None
+        else _locate(Path(folder), name)
+        for name, checksum in MNIST_SHA256.items()
     ]
     (images, labels), test = _read_digits(*paths[:2]), _read_digits(*paths[2:])
     if len(labels) < 6:
@@ -53,15 +64,15 @@ def load_mnist(folder: StrPath | None = None) -> Mnist:
     return Mnist(Examples(images[:cut], labels[:cut]), Examples(images[cut:], labels[cut:]), test)
 
 
-def _download(name: str) -> Path:
-    url, cache = f"{MNIST_URL}{name}.gz", pooch.os_cache("adagrad_jax")
+def _download(url: str, checksum: str, name: str, wanted: str) -> Path:
+    cache = pooch.os_cache("adagrad_jax")
     try:
-        return Path(pooch.retrieve(url, MNIST_SHA256[name], f"{name}.gz", cache))
+        return Path(pooch.retrieve(url, checksum, name, cache))
     except (OSError, ValueError) as error:
         cause = "its checksum is wrong" if isinstance(error, ValueError) else type(error).__name__
         raise InputError(
-            f"Could not download {url} ({cause}). Name a folder that holds the four MNIST files, "
-            "with `--data-dir DIR` or `load_mnist(folder)`."
+            f"Could not download {url} into {cache} ({getattr(error, 'strerror', None) or cause}). "
+            f"Name a folder that holds {wanted}."
         ) from None
 
 
@@ -130,11 +141,24 @@ def _fault(lines: list[bytes]) -> Exception | None:
     return None
 
 
+def _is_table(text: bytes) -> bool:
+    """Whether the first lines have several columns, and none has a label and then an entry."""
+    lines = [line.partition(b"#")[0].strip() for line in text[:100_000].split(b"\n")[:50]]
+    has_entries = any(re.match(rb"[^\s;]+\s+(qid|\d+):[^\s:;]+(\s|$)", line) for line in lines)
+    return not has_entries and any(re.search(rb"[,;|\t]|\d +[-\d]", line) for line in lines)
+
+
 def _read_libsvm(path: Path) -> Examples:
     text = read_text(path, MAX_BYTES).encode()
     try:
         examples = _parse(text)
     except (ValueError, OverflowError):
+        if _is_table(text):
+            raise InputError(
+                f"{path}: it looks like a CSV file or another table of columns, and a LIBSVM file "
+                "has lines `label index:value ...`. Convert it with "
+                "`sklearn.datasets.dump_svmlight_file(features, labels, name)`."
+            ) from None
         # scikit-learn does not say where. Halving finds the line for the cost of one more read.
         lines, number = text.split(b"\n"), 1
         while half := len(lines) // 2:
@@ -147,3 +171,34 @@ def _read_libsvm(path: Path) -> Examples:
     if not examples.features.nnz:
         raise InputError(f"{path}: it has no `index:value` entries.")
     return examples
+
+
+class Text(NamedTuple):
+    """A text as positions in its `alphabet`. Its last tenth is for validation."""
+
+    training: np.ndarray
+    validation: np.ndarray
+    alphabet: str
+
+
+def load_text(path: StrPath | None = None, folder: StrPath | None = None) -> Text:
+    """Any text file of up to 256 MiB, or Tiny Shakespeare (collected by Andrej Karpathy).
+
+    Args:
+        path: The file, which may be compressed. If None, it is Tiny Shakespeare.
+        folder: With no `path`, where Tiny Shakespeare's `input.txt` is. If None, it is downloaded
+            once, checked against its checksum, and cached.
+    """
+    if path is None and folder is None:
+        wanted = "its input.txt, with `--data-dir DIR` or `load_text(folder=...)`"
+        path = _download(SHAKESPEARE_URL, SHAKESPEARE_SHA256, "tinyshakespeare.txt", wanted)
+    file = Path(path) if path else require(Path(folder or ""), "input.txt")
+    text = read_text(file, MAX_TEXT_BYTES)
+    alphabet = "".join(sorted(set(text)))
+    if len(alphabet) < 2:
+        raise InputError(f"{file}: it needs at least two different characters.")
+    positions = np.zeros(ord(alphabet[-1]) + 1, np.min_scalar_type(len(alphabet)))
+    positions[list(map(ord, alphabet))] = np.arange(len(alphabet))
+    tokens = positions[np.frombuffer(text.encode("utf-32-le"), "<u4")]
+    cut = len(tokens) - len(tokens) // 10
+    return Text(tokens[:cut], tokens[cut:], alphabet)

@@ -12,6 +12,8 @@ from adagrad_jax.lab.config import Config
 from adagrad_jax.lab.results import Experiment, Outcome
 
 _AXIS_LABELS = {
+    "examples": "example gradients computed",
+    "seconds": "seconds of training",
     "gap": "f(x) - min f",
     "average_gap": "f(average x) - min f",
     "relative_gap": "(f(x) - min f) / its start",
@@ -29,11 +31,13 @@ def draw(experiment: Experiment) -> Figure:
     config, panels = experiment.config, dict[str, list[Outcome]]()
     for outcome in experiment.outcomes:
         panels.setdefault(outcome.run.panel, []).append(outcome)
-    plots = [(panel, name) for panel in panels for name in config.show]
+    plots = [(panel, name) for panel, own in panels.items() for name in own[0].shown(config.show)]
     columns = 2 if len(plots) == 4 else min(len(plots), 3)
     rows = math.ceil(len(plots) / columns)
     figure = Figure((max(4.4 * columns, 6.4), 0.4 + 3.6 * rows), layout="constrained")
     figure.suptitle(_plain(config.title or config.name), wrap=True)
+    if experiment.notes:
+        figure.supxlabel(_plain("\n".join(experiment.notes)), fontsize="small", wrap=True)
     for number, (panel, name) in enumerate(plots, 1):
         axes = figure.add_subplot(rows, columns, number)
         axes.set_title(_plain(panel), fontsize="medium")
@@ -48,6 +52,7 @@ def _plot(axes: Axes, outcomes: list[Outcome], name: str, config: Config) -> Non
     lines, labels, first = [], [], int(config.spacing == "log")  # a log axis has no step 0
     for outcome in outcomes:
         x = outcome.steps * (outcome.curves[0].batch_size if config.against == "examples" else 1)
+        x = outcome.seconds if config.against == "seconds" else x
         x, seeds = x[first:], np.clip(outcome.by_seed(name)[:, first:], floor, 10 * ceiling)
         lines += axes.plot(x, np.clip(outcome.typical(name)[first:], floor, 10 * ceiling))
         label = _plain(outcome.run.label)
@@ -66,7 +71,7 @@ def _plot(axes: Axes, outcomes: list[Outcome], name: str, config: Config) -> Non
         axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 3, 5)))
         axes.yaxis.set_major_formatter("{x:g}")
         axes.yaxis.set_minor_formatter(ticker.NullFormatter())
-    axes.set_xlabel("steps" if config.against == "steps" else "example gradients computed")
+    axes.set_xlabel(_AXIS_LABELS.get(config.against, config.against))
     axes.set_ylabel(_AXIS_LABELS.get(name, name.replace("_", " ")))
     axes.grid(alpha=0.25)
     axes.legend(lines, labels, fontsize="small", framealpha=0.7)

@@ -1,6 +1,7 @@
 """Reading users' files, and writing ours."""
 
 import bz2
+import contextlib
 import gzip
 import lzma
 import os
@@ -53,15 +54,28 @@ def find(folder: Path, names: Iterable[str]) -> Path | None:
     return next(filter(os.path.isfile, paths), None)
 
 
+def require(folder: Path, name: str) -> Path:
+    """The file of this name, where `find` looks for it."""
+    path = find(folder, [name])
+    if path is None:
+        raise InputError(
+            f"{folder / name}: there is no such file. Name its folder with `--data-dir DIR`."
+        )
+    return path
+
+
 def write(path: Path, contents: bytes | str) -> None:
-    """Writes a file whole or not at all."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+    """Writes a file whole or not at all. An error names it."""
     draft = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         with draft.open("wb") as file:
             file.write(contents.encode() if isinstance(contents, str) else contents)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
-        draft.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            draft.unlink()

@@ -36,6 +36,11 @@ _THEOREMS: dict[str, dict[str, Any]] = {
     },
 }
 Schedule = Literal["inverse_sqrt", "inverse_time"]
+# From 1 to 0 over a number of steps.
+_DECAYS: dict[str, Callable[[int], optax.Schedule]] = {
+    "linear": lambda steps: optax.linear_schedule(1.0, 0.0, steps),
+    "cosine": lambda steps: optax.cosine_decay_schedule(1.0, steps),
+}
 
 
 class Run(Table):
@@ -48,7 +53,10 @@ class Run(Table):
         learning_rate: A number; `"1.9/L"` for a multiple of the inverse smoothness; or `"theory"`
             for all the settings that the method's theorem prescribes, and its bound in the figure.
             In a config, a list of them makes one run of each.
-        schedule: How the step size falls, if it does.
+        schedule: How the step size falls, if it does. `"linear"` and `"cosine"` reach 0 where the
+            run ends.
+        warmup: The share of the run over which the step size first rises to `learning_rate`.
+        clip: The length that a longer gradient is scaled down to.
         b1_schedule: How b1 falls, if it does.
         projection: `"euclidean"` projects after the step instead of in its metric, which is wrong.
         lazy: Whether to take row-sparse steps.
@@ -59,7 +67,9 @@ class Run(Table):
     label: str = pydantic.Field(min_length=1)
     panel: str = ""
     learning_rate: Any = None
-    schedule: Schedule | None = None
+    schedule: Schedule | Literal["linear", "cosine"] | None = None
+    warmup: float = pydantic.Field(0.0, ge=0, lt=1)
+    clip: float | None = pydantic.Field(None, gt=0)
     b1_schedule: Schedule | None = None
     projection: Literal["metric", "euclidean"] = "metric"
     lazy: bool = False
@@ -86,18 +96,22 @@ class Run(Table):
     def _accepted(self) -> dict[str, inspect.Parameter]:
         if self.method == AUTOMATIC:
             return {}
-        return parameters(METHODS[self.method], "constraint", "penalty", "weight_decay_mask")
+        trees = ("constraint", "penalty", "weight_decay_mask", "mask")
+        return parameters(METHODS[self.method], *trees)
 
     @pydantic.model_validator(mode="after")
     def _check_settings(self) -> Self:
         given = set(self.model_dump(exclude_defaults=True))
-        tuning = given & {"schedule", "b1_schedule", "projection", *self.options}
+        tuning = given & {"schedule", "warmup", "clip", "b1_schedule", "projection", *self.options}
         if self.method == AUTOMATIC:
             for key in tuning | (given & {"learning_rate", "lazy"}):
                 raise ValueError(f"The automatic method takes no `{key}`.")
             return self
         if self.learning_rate is None and self._default("learning_rate") is inspect.Parameter.empty:
             raise ValueError(f"`{self.method}` needs a `learning_rate`.")
+        if self.method == "newton":
+            for key in tuning & {"schedule", "warmup", "clip"}:
+                raise ValueError(f"Newton's method searches along its step, and takes no `{key}`.")
         if self.b1_schedule and "b1" not in self._accepted():
             raise ValueError(f"`{self.method}` has no b1 to schedule.")
         if self.learning_rate == "theory":
@@ -112,7 +126,9 @@ class Run(Table):
 
     def _moments(self, problem: Problem) -> Any:
         if problem.features is None or problem.penalty is not None:
-            raise ValueError("The theorems need a linear model, a Lipschitz loss and no penalty.")
+            raise ValueError(
+                "The theorems need a Lipschitz loss of a linear model, no intercept and no penalty."
+            )
         if self.method != "amsgrad":
             return {"weights": theory.column_moments(problem.features)}
         # AMSGrad's simplified bound needs gradients that never exceed the M_j.
@@ -137,13 +153,26 @@ class Run(Table):
         moments = self._moments(problem)
         return getattr(theory, name)(problem.constraint, moments, steps, **self.options)
 
-    def optimizer(self, problem: Problem, rate: Any) -> optax.GradientTransformation:
-        """The optimizer for a problem's set and penalty, at a step size that may be traced."""
+    def _scheduled(self, rate: Any, name: str | None, steps: int) -> Any:
+        """A step size under the warm-up and the named schedule."""
+        rising = int(self.warmup * steps)
+        if name not in _DECAYS and not rising:
+            return getattr(schedules, name)(rate) if name else rate
+        shape = optax.constant_schedule(1.0)
+        if name:
+            shape = (
+                _DECAYS[name](steps - rising) if name in _DECAYS else getattr(schedules, name)(1.0)
+            )
+        rise = optax.linear_schedule(1 / (rising + 1), 1.0, rising)
+        shape = optax.join_schedules([rise, shape], [rising]) if rising else shape
+        return lambda count: rate * shape(count)
+
+    def optimizer(self, problem: Problem, steps: int, rate: Any) -> optax.GradientTransformation:
+        """The optimizer for a problem and a length of run, at a step size that may be traced."""
         method = METHODS[self.method]
         settings = {"schedule": self.schedule, "b1_schedule": self.b1_schedule, **self.options}
         settings |= _THEOREMS[self.method] if self.learning_rate == "theory" else {}
-        if name := settings.pop("schedule"):
-            rate = getattr(schedules, name)(rate)
+        rate = self._scheduled(rate, settings.pop("schedule"), steps)
         if name := settings.pop("b1_schedule"):
             settings["b1"] = getattr(schedules, name)(settings.get("b1", self._default("b1")))
         inside = problem.constraint if self.projection == "metric" else None
@@ -153,6 +182,8 @@ class Run(Table):
                     raise ValueError(f"`{self.method}` cannot take the problem's {key}.")
                 settings[key] = value
         optimizer = method(rate, **settings)
+        if self.clip:
+            optimizer = optax.chain(optax.clip_by_global_norm(self.clip), optimizer)
         if inside is not problem.constraint:
             optimizer = optax.chain(optimizer, aj.primitives.project(problem.constraint))
         return aj.sparse.lazy(optimizer) if self.lazy else optimizer

@@ -13,12 +13,19 @@ from adagrad_jax._trees import PyTree
 
 
 class Linear(nn.Module):
-    """`features @ weights`, starting from zero. The features may be a `sparse.SparseMatrix`."""
+    """`features @ weights`, plus an intercept if asked, starting from zero.
+
+    The features may be a `sparse.SparseMatrix`.
+    """
+
+    intercept: bool = False
 
     @nn.compact
     def __call__(self, features: Any) -> Array:
         """One prediction for each row."""
-        return features @ self.param("weights", nn.initializers.zeros, features.shape[1], float)
+        zeros = nn.initializers.zeros
+        products = features @ self.param("weights", zeros, features.shape[1], float)
+        return products + self.param("intercept", zeros, (), float) if self.intercept else products
 
 
 class DigitClassifier(nn.Module):

@@ -66,7 +66,10 @@ def reproduce(
 def _judge(claim: Claim, experiments: dict[str, Experiment]) -> dict[str, str]:
     if not experiments.keys() >= set(claim.configs):
         return {"claim": claim.statement, "measured": "", "verdict": "not run"}
-    measured, parts = claim.test(*(experiments[name] for name in claim.configs))
+    needed = [experiments[name] for name in claim.configs]
+    if any(o.shown(e.config.show) != e.config.show for e in needed for o in e.outcomes):
+        return {"claim": claim.statement, "measured": "No verified optimum.", "verdict": "not run"}
+    measured, parts = claim.test(*needed)
     return {"claim": claim.statement, "measured": measured, "verdict": verdict(parts)}
 
 

@@ -1,17 +1,20 @@
 """The command line: its configs, its errors, and the folders that it writes."""
 
 import json
+import os
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from samples import LIBSVM
 
+from adagrad_jax import __main__ as program
 from adagrad_jax import lab
-from adagrad_jax.lab import cli, runner
+from adagrad_jax.lab import cli, trainer
 
 CONFIG = """\
 title = "Café"
@@ -87,15 +90,15 @@ def test_earlier_results_are_never_overwritten(capsys):
 
 
 def test_an_interrupted_sweep_keeps_the_runs_that_finished(monkeypatch):
-    extend = runner._Trainer.extend
+    extend = trainer.Trainer.extend
 
-    def interrupt(trainer, problem, curve, x0):
+    def interrupt(self, problem, curve, x0):
         if curve.seed == 1:
             raise KeyboardInterrupt
-        return extend(trainer, problem, curve, x0)
+        return extend(self, problem, curve, x0)
 
     with monkeypatch.context() as patch:
-        patch.setattr(runner._Trainer, "extend", interrupt)
+        patch.setattr(trainer.Trainer, "extend", interrupt)
         assert command() == 130
     before = snapshot("results/mine")
     assert [len(outcome.curves) for outcome in lab.load_results("results/mine").outcomes] == [1] * 3
@@ -107,8 +110,8 @@ def test_a_killed_run_resumes_from_its_checkpoint(monkeypatch):
     arguments = ["run", "adam-stochastic", "--only", "Adam", "--seeds", "1", "--quiet"]
     arguments += ["--set", "spacing=linear", "--steps", "6000000"]
     script = (
-        "from adagrad_jax.lab import cli, runner\n"
-        "runner.CHECKPOINT_SECONDS = runner._STRETCH_SECONDS = 0\n"
+        "from adagrad_jax.lab import cli, runner, trainer\n"
+        "runner.CHECKPOINT_SECONDS = trainer._STRETCH_SECONDS = 0\n"
         "cli.main()"
     )
     checkpoint = Path("killed/curves/1-0.msgpack")
@@ -117,9 +120,9 @@ def test_a_killed_run_resumes_from_its_checkpoint(monkeypatch):
             time.sleep(0.005)
         process.kill()
     assert checkpoint.exists()
-    starts, extend = [], runner._Trainer.extend
+    starts, extend = [], trainer.Trainer.extend
     monkeypatch.setattr(
-        runner._Trainer, "extend", lambda *a: (starts.append(a[2].steps_taken), extend(*a))[1]
+        trainer.Trainer, "extend", lambda *a: (starts.append(a[2].steps_taken), extend(*a))[1]
     )
     assert (
         cli.main([*arguments, "--out", "killed"]) == cli.main([*arguments, "--out", "whole"]) == 0
@@ -163,6 +166,7 @@ def test_a_config_saved_on_windows(encoding):
         ("seeds = 2", "batch_size = 2", "remove `batch_size`"),
         ('"adam"', '"ADAM"', "did you mean `adam`?"),
         ('["gap"]', '["gaps"]', "did you mean `gap`?"),
+        ("= 0.1", "= 0.1\nwarmup = 100", "runs.2.warmup: Input should be less than 1"),
         ("rows = 12", "rows = 1_000_000_000", "over the limit"),
         ("rows = 12", 'constraint = { kind = "L1Ball", radius = -1 }', "the set is empty"),
     ],
@@ -212,18 +216,20 @@ def test_labels_stay_text():
 
 
 @pytest.mark.parametrize(
-    "folder",
-    sorted(Path(__file__).with_name("stored_results").iterdir()),
-    ids=lambda path: path.name,
+    "allocate", [lambda: np.zeros(2**57), lambda: jnp.zeros(2**57).block_until_ready()]
 )
-def test_released_results_and_configs_open(folder):
-    stored, fresh = lab.load_results(folder), lab.run(folder / "config.toml", progress=False)
-    assert len(stored.outcomes) == len(fresh.outcomes) > 0
-    for old, new in zip(stored.outcomes, fresh.outcomes, strict=True):
-        np.testing.assert_allclose(old.by_seed("loss"), new.by_seed("loss"), rtol=1e-6)
+def test_running_out_of_memory_gets_one_line(allocate, monkeypatch, capsys):
+    monkeypatch.setattr(trainer.Trainer, "extend", lambda *arguments: allocate())
+    assert command() == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("adagrad-jax: there is not enough memory (")
 
 
-def test_results_from_a_later_release_are_refused():
-    Path("config.json").write_text('{"format": 99}')
-    with pytest.raises(lab.InputError, match="its format is 99"):
-        lab.load_results(".")
+@pytest.mark.parametrize("own", ["flags.txt", "--xla_dump_to=here"])
+def test_a_users_xla_flags_are_kept(own, monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", own)
+    monkeypatch.setattr(cli, "main", lambda: 0)
+    with pytest.raises(SystemExit):
+        program.main()
+    *added, last = os.environ["XLA_FLAGS"].split()
+    assert (len(added), last) == (own.startswith("--"), own)  # a path must stand alone

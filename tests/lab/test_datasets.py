@@ -1,4 +1,4 @@
-"""Reading MNIST and LIBSVM files, as they really come."""
+"""Reading MNIST, LIBSVM files and texts, as they really come."""
 
 import bz2
 import functools
@@ -9,7 +9,7 @@ import threading
 
 import numpy as np
 import pytest
-from samples import LIBSVM, write_mnist
+from samples import LIBSVM, TEXT, write_mnist
 
 from adagrad_jax.lab import InputError, datasets
 
@@ -50,7 +50,7 @@ def test_a_damaged_idx_file_is_named(name, damage, cause, tmp_path):
 
 @pytest.fixture
 def mirror(tmp_path, monkeypatch):
-    """A server on loopback that stands in for MNIST's, and an empty cache."""
+    """A server on loopback that stands in for the real ones, and an empty cache."""
     folder, checksums = tmp_path / "served", {}
     write_mnist(folder)
     for name in datasets.MNIST_SHA256:
@@ -58,9 +58,10 @@ def mirror(tmp_path, monkeypatch):
         checksums[name] = hashlib.sha256(data).hexdigest()
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setattr(datasets, "MNIST_URL", f"http://127.0.0.1:{server.server_port}/")
+        monkeypatch.setattr(datasets, "SHAKESPEARE_URL", f"{datasets.MNIST_URL}input.txt")
         monkeypatch.setattr(datasets, "MNIST_SHA256", checksums)
         monkeypatch.setattr(datasets.pooch, "os_cache", lambda name: tmp_path / "cache")
         yield folder
@@ -130,3 +131,41 @@ def test_a_malformed_line_is_named(line, tmp_path):
     (tmp_path / "bad.txt").write_text(f"{LIBSVM}\n{line}\n{LIBSVM}")
     with pytest.raises(InputError, match=f"bad.txt, line 6: .* found '{line}'"):
         datasets.load_libsvm(tmp_path / "bad.txt")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "label,age,income\n1,30,5.5\n0,41,2\n",
+        "1, 30, 5.5\n0, 41, 2\n",
+        '"label";"when"\n1;2024-01-02 10:30:00\n0;2024-01-03 11:00\n',
+        "1,2024-01-02 10:30:00,7\n",
+        "1\t30\t5.5\n",
+        "1 30 5.5\n",
+    ],
+)
+def test_a_table_given_as_a_libsvm_file_is_called_one(text, tmp_path):
+    (tmp_path / "data").write_text(text)
+    with pytest.raises(InputError, match=r"data: it looks like a CSV file.*dump_svmlight_file"):
+        datasets.load_libsvm(tmp_path / "data")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [TEXT, "{}[]<>|~^\\ a\x1b[0m " * 20, "".join(map(chr, range(0x4E00, 0x5000))) + "\U0001f600"],
+    ids=["prose", "symbols", "over 256 letters"],
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_text_is_split_and_can_be_spelled_again(text, encoding, tmp_path):
+    (tmp_path / "text").write_text(text, encoding=encoding, newline="\r\n")
+    training, validation, alphabet = datasets.load_text(tmp_path / "text")
+    assert "".join(alphabet[i] for i in (*training, *validation)) == text
+    assert len(validation) == len(text) // 10
+
+
+def test_the_default_text_is_downloaded_and_checked(mirror, monkeypatch):
+    (mirror / "input.txt").write_bytes(TEXT.encode())
+    with pytest.raises(InputError, match=r"checksum is wrong.*input\.txt, with `--data-dir"):
+        datasets.load_text()
+    monkeypatch.setattr(datasets, "SHAKESPEARE_SHA256", hashlib.sha256(TEXT.encode()).hexdigest())
+    assert set(datasets.load_text().alphabet) == set(TEXT)

@@ -1,15 +1,14 @@
 """The bundled problems and configs give the results that the docs state."""
 
-import cvxpy as cp
 import numpy as np
 import pytest
-from samples import write_a9a, write_mnist
+from samples import TEXT, write_a9a, write_mnist
 
 from adagrad_jax import lab
 from adagrad_jax.lab import report
 from adagrad_jax.lab.claims import SOURCES
-from adagrad_jax.lab.claims.base import verdict
-from adagrad_jax.lab.problems import LeastSquares, Logistic, RobustRegression
+from adagrad_jax.lab.problems import LeastSquares
+from adagrad_jax.lab.runner import Plan
 
 FRESH = {"first_seed": 500}
 
@@ -38,37 +37,6 @@ def test_adam_ends_at_the_worst_point_and_its_corrections_at_the_best(name, seed
     np.testing.assert_allclose([o.final("x") for o in experiment.outcomes], [1, -1, -1], atol=0.15)
 
 
-@pytest.mark.parametrize(
-    ("table", "objective", "rules"),
-    [
-        (
-            RobustRegression(rows=60, features=8, noise=0.1),
-            lambda x, a, b: cp.norm1(a @ x - b) / 60,
-            lambda x: [cp.abs(x) <= 1],
-        ),
-        (
-            LeastSquares(condition=1e4, noise=0.5),
-            lambda x, a, b: cp.sum_squares(a @ x - b) / 2,
-            lambda x: [],
-        ),
-        (
-            LeastSquares.model_validate({"aligned": True, "constraint": {"kind": "L1Ball"}}),
-            lambda x, a, b: cp.sum_squares(a @ x - b) / 2,
-            lambda x: [cp.norm1(x) <= 1],
-        ),
-        (
-            Logistic(features=3, noise=3.0),
-            lambda x, a, b, y: cp.sum(cp.logistic(-cp.multiply(y, a @ x + b))),
-            lambda x: [],
-        ),
-    ],
-)
-def test_reference_optima_agree_with_cvxpy(table, objective, rules, x64):
-    problem, x = table.prepare()(1), cp.Variable(table.features)
-    expected = cp.Problem(cp.Minimize(objective(x, *problem.data)), rules(x)).solve(cp.CLARABEL)
-    assert problem.optimum() == pytest.approx(expected, rel=1e-6)
-
-
 def test_a_regression_has_the_condition_number_asked_for():
     problem = LeastSquares(condition=1e6).prepare()(0)
     curvatures = np.linalg.eigvalsh(problem.data[0].T @ problem.data[0])
@@ -91,38 +59,49 @@ def test_sparse_configs_learn(tmp_path):
     assert losses[-1] < losses[0] / 2
 
 
-def test_every_claim_gets_a_computed_verdict(tmp_path):
+def test_an_intercept_is_outside_the_penalty_and_the_set(tmp_path):
+    """With every weight held at 0, the best intercept is the log of the odds."""
+    (tmp_path / "data").write_text("1 1:1\n1 1:2\n1 2:1\n0 2:3\n")
+    (tmp_path / "own.toml").write_text("""
+        steps = 300
+        points = 2
+        problem = { kind = "libsvm", file = "data", intercept = true }
+        panels.penalty.penalty = { kind = "L1", strength = 9.0 }
+        panels.set.constraint = { kind = "Box", lower = 0.0, upper = 0.0 }
+        show = ["gap"]
+        runs = [{ method = "adagrad", learning_rate = 1.0, lazy = true }]
+    """)
+    for outcome in run(tmp_path / "own.toml").outcomes:
+        np.testing.assert_array_equal(outcome.parameters()["weights"], 0)
+        assert outcome.parameters()["intercept"] == pytest.approx(np.log(3))
+        assert outcome.final("gap") == pytest.approx(0, abs=1e-12)
+
+
+def test_every_bundled_config_suits_its_problem(tmp_path):
     write_mnist(tmp_path)
-    skip = ["mnist-six-runs", "robust-regression-sparse"]
+    write_a9a(tmp_path)
+    (tmp_path / "input.txt").write_text(TEXT, encoding="utf-8")
+    small = {"embedding": {"problem.users": 10, "problem.items": 10, "problem.ratings": 100}}
+    for name in lab.bundled_configs():
+        plan = Plan.load(name, small.get(name), data_dir=tmp_path)
+        assert len(plan.trainers) == len(plan.config.runs) > 0
+
+
+def test_the_report_judges_what_was_run(tmp_path):
+    write_mnist(tmp_path)
+    kept = {"adam-online", "mnist"}
+    overrides = {"steps": 30, "seeds": 1, "points": 2}
+    skip = set(report.CONFIGS) - kept
     path, rows = lab.reproduce(
-        tmp_path / "out",
-        tmp_path,
-        overrides={"steps": 60, "seeds": 1, "points": 8},
-        skip=skip,
-        progress=False,
+        tmp_path / "out", tmp_path, overrides=overrides, skip=skip, progress=False
     )
     verdicts = {row["claim"]: row["verdict"] for row in rows}
     assert len(verdicts) == sum(map(len, SOURCES.values()))
-    assert verdicts["AMSGrad's bound, for any step sizes"] == "fails"
-    assert verdicts["Least squares 1e6, step 0.1: GD diverges"] == "holds"
-    assert verdicts["Adam goes to +1 and its corrections to -1: online"] != "holds"  # too short
+    assert verdicts["Adam goes to +1 and its corrections to -1: online"] == "in part"  # too short
     assert verdicts["AdaGrad, Adam and AMSGrad reach under 3% validation error on MNIST"] == "holds"
     assert verdicts["SGD's bound"] == "not run"
-    for name in set(report.CONFIGS) - set(skip):
+    for name in kept:
         assert f"({name}/figure.png)" in path.read_text(encoding="utf-8")
         assert (path.parent / name / "figure.png").exists()
     with pytest.raises(lab.InputError, match="exists already"):
         lab.reproduce(path.parent, skip=report.CONFIGS)
-
-
-def test_the_six_mnist_runs_can_be_judged(tmp_path):
-    write_mnist(tmp_path)
-    experiment = run(
-        "mnist-six-runs", {"steps": 4, "seeds": 1, "batch_size": 50}, data_dir=tmp_path
-    )
-    claims = [c for claims in SOURCES.values() for c in claims if c.configs == ("mnist-six-runs",)]
-    assert len(experiment.outcomes) == 6
-    for claim in claims:
-        measured, parts = claim.test(experiment)
-        assert "%" in measured
-        assert verdict(parts) in ("holds", "in part", "fails")

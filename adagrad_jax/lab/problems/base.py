@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from adagrad_jax._trees import PyTree
+from adagrad_jax.lab.optima import Bracket
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,10 +23,11 @@ class Problem:
         constraint: The set, if any.
         penalty: The penalty, if any.
         metrics: A function from the parameters to a dict of numbers to record.
-        optimum: Computes the least objective, if that can be done.
+        optimum: Computes bounds on the least objective, if that can be done.
         smoothness: The Lipschitz constant L of the gradient, if it is known.
         features: If the theorems apply, the matrix that gives the M_j.
         summed: Whether the loss is a sum over the rows, which must then not be sampled.
+        sample: If a pass over the data costs too much, the rows on which the loss is measured.
         digest: Identifies the files that the data came from.
     """
 
@@ -35,10 +37,11 @@ class Problem:
     constraint: PyTree = None
     penalty: PyTree = None
     metrics: Callable[[PyTree], dict[str, jax.Array]] | None = None
-    optimum: Callable[[], float] | None = None
+    optimum: Callable[[], Bracket] | None = None
     smoothness: float | None = None
     features: Any = None
     summed: bool = False
+    sample: tuple[Any, ...] | None = None
     digest: str | None = None
 
     @property

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from adagrad_jax.lab.optima import Bracket
 from adagrad_jax.lab.problems.base import Maker, Problem
 from adagrad_jax.lab.schema import Count, Table
 from adagrad_jax.sets import Box
@@ -34,12 +35,13 @@ class Counterexample(Table):
     def prepare(self, folder: Path | None = None) -> Maker:
         """A function that gives the same problem for every seed."""
         gradients = np.append(self.rare, np.full(self.period - 1, self.usual))
+        least = -abs(float(gradients.mean()))
         problem = Problem(
             _loss,
             jnp.zeros(()),
             (gradients,),
             Box(-1.0, 1.0),
             metrics=_position,
-            optimum=lambda: -abs(gradients.mean()),
+            optimum=lambda: Bracket(least, least),
         )
         return lambda seed: problem

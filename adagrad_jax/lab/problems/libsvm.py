@@ -9,22 +9,23 @@ from jax import Array
 
 from adagrad_jax._trees import PyTree
 from adagrad_jax.lab.datasets import Examples, load_libsvm
-from adagrad_jax.lab.files import InputError, find
+from adagrad_jax.lab.files import InputError, require
 from adagrad_jax.lab.problems.base import Maker, Problem, digest
-from adagrad_jax.lab.problems.linear import Loss, predict, with_optimum, zero_weights
+from adagrad_jax.lab.problems.linear import Fit, Loss, predict, zero_weights
 from adagrad_jax.lab.schema import Constraint, Penalty, Table
 from adagrad_jax.sparse import SparseMatrix
 
 
 class Libsvm(Table):
-    """The mean loss of a linear model with no intercept. The data are never made dense.
+    """The mean loss of a linear model. The data are never made dense.
 
     Attributes:
         file: The training file.
         test_file: A held-out file, if any.
         loss: The logistic and hinge losses need two classes, of which the larger is positive.
-        constraint: A set, if any.
-        penalty: A penalty, if any.
+        constraint: A set for the weights, if any.
+        penalty: A penalty on the weights, if any.
+        intercept: Whether to add an intercept, which neither of those applies to.
     """
 
     kind: Literal["libsvm"] = "libsvm"
@@ -33,10 +34,11 @@ class Libsvm(Table):
     loss: Literal["logistic", "hinge", "squared", "absolute"] = "logistic"
     constraint: Constraint | None = None
     penalty: Penalty | None = None
+    intercept: bool = False
 
     def prepare(self, folder: Path | None = None) -> Maker:
         """Reads the files, and returns a function that gives the same problem for every seed."""
-        paths = [_locate(folder or Path(), name) for name in (self.file, self.test_file) if name]
+        paths = [require(folder or Path(), name) for name in (self.file, self.test_file) if name]
         files, loss = load_libsvm(*paths), Loss(self.loss)
         classifies = self.loss in ("logistic", "hinge")
         if classifies:
@@ -51,27 +53,22 @@ class Libsvm(Table):
                     found["test_error"] = jnp.mean((predict(params, features) > 0) != (labels > 0))
             return found
 
+        the_set, penalty = (t.build() if t else None for t in (self.constraint, self.penalty))
+        fit = Fit(loss, tuple(files[0]), the_set, penalty, self.intercept)
+        if self.intercept:
+            the_set, penalty = (x and {"weights": x} for x in (the_set, penalty))
         problem = Problem(
             loss,
-            zero_weights(training[0].shape[1]),
+            zero_weights(fit.size, self.intercept),
             training,
-            self.constraint and self.constraint.build(),
-            self.penalty and self.penalty.build(),
+            the_set,
+            penalty,
             metrics,
-            features=None if self.loss == "squared" else files[0].features,
+            fit.optimum(),
+            features=None if self.loss == "squared" or self.intercept else files[0].features,
             digest=digest(*(x for a, y in files for x in (a.data, a.indices, a.indptr, y))),
         )
-        problem = with_optimum(problem, is_smooth=self.loss in ("logistic", "squared"))
         return lambda seed: problem
-
-
-def _locate(folder: Path, name: str) -> Path:
-    path = find(folder, [name])
-    if path is None:
-        raise InputError(
-            f"{folder / name}: there is no such file. Name its folder with `--data-dir DIR`."
-        )
-    return path
 
 
 def _as_signs(files: list[Examples], paths: list[Path]) -> list[Examples]:

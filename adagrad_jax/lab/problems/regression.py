@@ -1,6 +1,5 @@
 """Regressions on random data."""
 
-import dataclasses
 import functools
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -10,7 +9,7 @@ import pydantic
 
 from adagrad_jax.lab import optima
 from adagrad_jax.lab.problems.base import Maker, Problem
-from adagrad_jax.lab.problems.linear import Loss, with_optimum, zero_weights
+from adagrad_jax.lab.problems.linear import Fit, Loss, zero_weights
 from adagrad_jax.lab.schema import Amount, Constraint, Count, Table
 from adagrad_jax.sets import Box
 
@@ -83,15 +82,18 @@ class _Conditioned(_Random):
         return a, a @ _of_length(1, self.features, rng) + _of_length(self.noise, self.rows, rng)
 
     def _problem(self, loss: str, data: tuple[np.ndarray, ...], curvature: float) -> Problem:
-        problem = Problem(
-            Loss(loss, summed=True),
+        fit = Fit(
+            Loss(loss, summed=True), data, self.constraint.build() if self.constraint else None
+        )
+        return Problem(
+            fit.loss,
             zero_weights(self.features),
             data,
-            self.constraint and self.constraint.build(),
+            fit.constraint,
+            optimum=fit.optimum(),
             smoothness=curvature * 0.01 * self.condition,
             summed=True,
         )
-        return with_optimum(problem, is_smooth=True)
 
 
 class LeastSquares(_Conditioned):
@@ -109,10 +111,7 @@ class LeastSquares(_Conditioned):
     kind: Literal["least-squares"] = "least-squares"
 
     def _draw(self, rng: np.random.Generator) -> Problem:
-        problem = self._problem("squared", data := self._matrix(rng), 1.0)
-        if self.constraint is not None:
-            return problem
-        return dataclasses.replace(problem, optimum=lambda: optima.least_squares(*data))
+        return self._problem("squared", self._matrix(rng), 1.0)
 
 
 class Logistic(_Conditioned):
@@ -124,7 +123,4 @@ class Logistic(_Conditioned):
         a, signal = self._matrix(rng)
         offsets = _of_length(0.1, self.rows, rng)
         labels = np.sign(signal + offsets)
-        problem = self._problem("logistic", (a, offsets, labels), 0.25)
-        if self.constraint is None and optima.is_separable(a, labels):
-            return dataclasses.replace(problem, optimum=lambda: 0.0)
-        return problem
+        return self._problem("logistic", (a, offsets, labels), 0.25)
