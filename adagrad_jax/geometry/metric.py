@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from adagrad_jax._numerics import divide, real_like
+from adagrad_jax._arguments import ranked_like
+from adagrad_jax._numerics import divide
 from adagrad_jax._reuse import is_data
 from adagrad_jax._trees import PyTree, nodes_at_leaves, structure_of
 
@@ -55,11 +56,7 @@ class Metric:
 
 @jax.jit
 def _divided(m: Array, b: Array | None, factor: ArrayLike) -> Array:
-    return jnp.asarray(factor, m.dtype) * (m if b is None else divide(m, _ranked(b, m)))
-
-
-def _ranked(b: ArrayLike, m: Array) -> Array:
-    return jax.lax.broadcast_to_rank(real_like(b, m), m.ndim)
+    return jnp.asarray(factor, m.dtype) * (m if b is None else divide(m, ranked_like(b, m)))
 
 
 def _scale(metric: Metric, direction: PyTree, factor: ArrayLike) -> PyTree:

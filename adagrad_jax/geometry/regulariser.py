@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array
 
 from adagrad_jax import penalties
+from adagrad_jax._arguments import narrow, ranked_like
 from adagrad_jax._numerics import is_inexact, scalar_dtype, widen
 from adagrad_jax._reuse import is_data
-from adagrad_jax._sharding import take_rows
 from adagrad_jax._trees import (
     Path,
     PyTree,
@@ -21,12 +21,12 @@ from adagrad_jax._trees import (
     is_none,
     nodes_at_leaves,
 )
-from adagrad_jax.geometry import _joint
+from adagrad_jax.geometry import _joint, _scopes, _turning
 from adagrad_jax.geometry._scopes import Scope, Span, locate, unseen
 from adagrad_jax.geometry.metric import Metric
 from adagrad_jax.penalties import Penalty
 from adagrad_jax.sets import Box, ConvexSet, Product
-from adagrad_jax.sets.base import Bounds, narrow_like
+from adagrad_jax.sets.base import Bounds
 
 T = TypeVar("T")
 
@@ -73,13 +73,13 @@ class Regulariser:
     @classmethod
     def join(cls, steps: Iterable[tuple["Regulariser", Iterable[Path]]]) -> "Regulariser":
         """The problem of several steps, each of which sees only the leaves at its paths."""
-        sets: dict[Scope, ConvexSet] = {}
-        terms: dict[Scope, Penalty] = {}
+        joined = cls()
         for step, paths in steps:
-            seen = tuple(paths)
-            _merge(sets, step._sets, seen, "constraint")
-            _merge(terms, step._penalties, seen, "penalty")
-        joined = cls._of(sets, terms)
+            seen = list(paths)
+            joined = cls._of(
+                _scopes.merged(joined._sets, step._sets, seen, "constraint"),
+                _scopes.merged(joined._penalties, step._penalties, seen, "penalty"),
+            )
         joined._check_pairs()
         return joined
 
@@ -106,11 +106,11 @@ class Regulariser:
     def _check_pairs(self) -> None:
         for here, the_set in self._sets.items():
             for there, term in self._penalties.items():
-                if here.meets(there) and not _joint.has_joint_step(the_set, term):
+                if here.meets(there) and not _joint.has_step(the_set, term):
                     raise ValueError(
                         f"{type(term).__name__} and {type(the_set).__name__} both apply to "
                         f"{describe(max(here.path, there.path, key=len))}, and have no exact joint "
-                        "step here. `L1` and `ElasticNet` combine with a `Box`; otherwise choose one."
+                        f"step here. {_joint.REMEDY}"
                     )
 
     def _placed_sets(self, tree: PyTree) -> list[tuple[ConvexSet, Span]]:
@@ -124,16 +124,24 @@ class Regulariser:
             for scope, span in zip(entries, locate(entries, params, name), strict=True):
                 if not span.covered:
                     raise unseen(name, scope.path)
-        leaves = jax.tree.leaves(params, is_none)
-        for the_set, span in self._placed_sets(params):
-            the_set.bounds(span.subtree(leaves))
-            the_set.check(span.subtree(leaves))
+        leaves = by_path(params)
+        for (path, leaf), (_, term) in zip(leaves.items(), self.terms(params), strict=True):
+            if term is not None and is_inexact(leaf):
+                term.check_leaf(np.shape(leaf), describe(path))
+        floats = [leaf if is_inexact(leaf) else None for leaf in leaves.values()]
+        for scope, (the_set, span) in zip(self._sets, self._placed_sets(params), strict=True):
+            try:
+                the_set.check(span.subtree(span.pick(floats)))
+            except (TypeError, ValueError) as error:
+                if scope.path:
+                    error.add_note(f"Above, `params` is the subtree {describe(scope.path)}.")
+                raise
 
     def check_frozen(self, point: PyTree, params: PyTree) -> None:
         """Refuses a set that ties a parameter that is None in `point` to others that are not."""
         paths, (xs, stored) = list(by_path(point)), nodes_at_leaves(point, point, params)
         for the_set, span in self._placed_sets(point):
-            ties = the_set.axis is None and not isinstance(the_set, Box)
+            ties = the_set.axis is None and not the_set.is_a(Box)
             frozen = [i for i in span.covered if xs[i] is None and is_inexact(stored[i])]
             if ties and frozen and any(xs[i] is not None for i in span.covered):
                 raise ValueError(
@@ -144,7 +152,7 @@ class Regulariser:
     def check_in_basis(self, method_name: str) -> None:
         """Raises unless the step is exact in a metric that is diagonal only in some basis."""
         for the_set in self._sets.values():
-            if not _joint.turns(the_set):
+            if not _turning.turns(the_set):
                 raise ValueError(
                     f"`{method_name}` cannot project exactly on {the_set!r}. It takes L2Ball, "
                     "Hyperplane, Halfspace and Affine without `axis`. `adam` and "
@@ -158,15 +166,18 @@ class Regulariser:
 
     def terms(self, like: PyTree) -> list[tuple[ConvexSet | None, Penalty | None]]:
         """The set and the penalty of each leaf of `like`, None leaves included."""
-        sets = _of_each_leaf(self._sets, like, "constraint")
-        return list(zip(sets, _of_each_leaf(self._penalties, like, "penalty"), strict=True))
+        sets = _scopes.owners(self._sets, like, "constraint")
+        return list(zip(sets, _scopes.owners(self._penalties, like, "penalty"), strict=True))
 
     def bounds(self, like: PyTree) -> Bounds:
         """For each leaf, None included, the bounds (or None) that rounding must not cross."""
         leaves = jax.tree.leaves(like, is_none)
         bounds: Bounds = [(None, None)] * len(leaves)
         for the_set, span in self._placed_sets(like):
-            span.spread(the_set.bounds(span.subtree(leaves)), bounds)
+            members = span.pick(leaves)
+            for i, pair in zip(span.positions, the_set.bounds(span.subtree(members)), strict=True):
+                if i in members:
+                    bounds[i] = pair
         return bounds
 
     def prox(self, point: PyTree, metric: PyTree = None, step_size: PyTree = 1.0) -> PyTree:
@@ -192,8 +203,10 @@ class Regulariser:
 
     def contains(self, params: PyTree, tol: float | None = None) -> Array:
         """Whether `params` lies in every set, as `ConvexSet.contains` judges it."""
-        leaves = _floats(params)
-        inside = [s.contains(span.subtree(leaves), tol) for s, span in self._placed_sets(params)]
+        xs = [x if is_inexact(x) else None for x in jax.tree.leaves(params, is_none)]
+        inside = [
+            s.contains(span.subtree(span.pick(xs)), tol) for s, span in self._placed_sets(params)
+        ]
         return jnp.array(inside, bool).all()
 
     def conjugate(self, direction: PyTree) -> Array:
@@ -207,32 +220,18 @@ class Regulariser:
             rows: For the path of each such leaf, the ids of its rows and the shape of the whole.
                 An id equal to the number of rows is padding.
         """
-        sets = dict(self._sets)
-        for path, (_, shape) in rows.items():
-            for scope, entry in (*self._sets.items(), *self._penalties.items()):
-                if scope.holds(path) and not entry.separates_rows(len(shape)):
-                    raise ValueError(
-                        f"{type(entry).__name__} ties the rows of {describe(path)} together, so "
-                        "they cannot be updated lazily. Apply it to each row (`axis=-1`), or use "
-                        "a dense gradient."
-                    )
-        for scope, box in self._sets.items():
-            mine = {p[len(scope.path) :]: r for p, r in rows.items() if scope.holds(p)}
-            if isinstance(box, Box) and mine:
-                gathered = (_gather(side, mine) for side in (box.lower, box.upper))
-                sets[scope] = object.__new__(Box)
-                vars(sets[scope]).update(zip(("lower", "upper"), gathered, strict=True))
-        return self._of(sets, self._penalties)
 
+        def gather(entry: Any, path: Path, within: Path) -> Any:
+            ids, shape = rows[path]
+            if not entry.separates_rows(len(shape)):
+                raise ValueError(
+                    f"{type(entry).__name__} ties the rows of {describe(path)} together, so they "
+                    "cannot be updated lazily. Apply it to each row (`axis=-1`), or use a dense "
+                    "gradient."
+                )
+            return entry.at_rows(ids, shape, *([within] if isinstance(entry, ConvexSet) else []))
 
-def _gather(bound: PyTree, rows: Mapping[Path, tuple[Array, tuple[int, ...]]]) -> PyTree:
-    def gather(path: Path, value: Any) -> Any:
-        for there, (ids, shape) in rows.items():
-            if there[: len(path)] == path and np.ndim(value) == len(shape) and len(value) > 1:
-                return take_rows(jnp.asarray(value), ids, mode="clip")
-        return value
-
-    return flatten(bound)[1].unflatten(gather(*item) for item in by_path(bound).items())
+        return self._of(*(_scopes.at_rows(e, rows, gather) for e in (self._sets, self._penalties)))
 
 
 def _run(function: Callable[..., T], *args: Any) -> T:
@@ -240,91 +239,67 @@ def _run(function: Callable[..., T], *args: Any) -> T:
     return (_COMPILED[function] if is_data(args) else function)(*args)
 
 
-def _floats(tree: PyTree) -> list[Any]:
-    return [x if is_inexact(x) else None for x in jax.tree.leaves(tree, is_none)]
+def _widened(tree: PyTree) -> list[Any]:
+    """The leaves of a tree in their working dtypes, with None for those that are not floats."""
+    return [widen(x) if is_inexact(x) else None for x in jax.tree.leaves(tree, is_none)]
 
 
-def _of_each_leaf(entries: Mapping[Scope, T], tree: PyTree, name: str) -> list[T | None]:
-    owners: list[T | None] = [None] * len(jax.tree.leaves(tree, is_none))
-    for entry, span in zip(entries.values(), locate(entries, tree, name), strict=True):
-        for i in span.covered:
-            owners[i] = entry
-    return owners
-
-
-def _merge(into: dict[Scope, T], more: dict[Scope, T], seen: tuple[Path, ...], name: str) -> None:
-    earlier = dict(into)
-    for scope, entry in more.items():
-        narrowed = Scope(scope.path, tuple(filter(scope.holds, seen)))
-        if not narrowed.only:
-            if seen:
-                raise unseen(name, scope.path)
-            continue
-        for there, other in earlier.items():
-            repeated = name == "constraint" and there == narrowed and _same(other, entry)
-            if there.meets(narrowed) and not repeated:
-                raise ValueError(
-                    f"Two steps give {describe(max(there.path, scope.path, key=len))} a `{name}`: "
-                    f"{other!r} and {entry!r}. Give it to the last step only."
-                )
-        into[narrowed] = entry
-
-
-def _same(first: Any, second: Any) -> bool:
-    (a, structure), (b, other) = jax.tree.flatten(first), jax.tree.flatten(second)
-    return structure == other and all(x is y for x, y in zip(a, b, strict=True))
+def _sum(values: Iterable[Array], tree: PyTree) -> Array:
+    dtype = scalar_dtype(tree)
+    return jnp.array([jnp.asarray(value, dtype) for value in values], dtype).sum()
 
 
 def _prox(regulariser: Regulariser, point: PyTree, metric: Metric, step_size: PyTree) -> PyTree:
-    (given, structure), floats = flatten(point), _floats(point)
-    ys = [None if y is None else widen(y) for y in floats]
+    (given, structure), ys = flatten(point), _widened(point)
     weights, bases = nodes_at_leaves(point, metric.weights, metric.bases)
-    weights = [1.0 if b is None else b for b in weights]
     one_size = jax.tree_util.all_leaves([step_size])
     sizes = [step_size] * len(ys) if one_size else structure.flatten_up_to(step_size)
-    terms = regulariser.terms(point)
-    for i, (the_set, term) in enumerate(terms):
-        if bases[i] is not None and (term or (the_set and not _joint.turns(the_set))):
-            regulariser.check_in_basis("Metric(bases=...)")
-        if ys[i] is not None and term is not None:
-            ys[i] = term.prox_leaf(ys[i], weights[i], sizes[i], None)
+    leaves: list[Any] = [None] * len(ys)
+    for i, (the_set, term) in enumerate(regulariser.terms(point)):
+        if bases[i] is not None and (term or (the_set and not _turning.turns(the_set))):
+            Regulariser(the_set, term).check_in_basis("Metric(bases=...)")
+        if ys[i] is not None and (the_set or term):
+            b = ranked_like(1.0 if weights[i] is None else weights[i], ys[i])
+            leaves[i] = _joint.Leaf(ys[i], b, ranked_like(sizes[i] if term else 1.0, ys[i]), term)
+            if the_set is None:
+                given[i] = leaves[i].shrunk().astype(jnp.result_type(given[i]))
+    bounds = regulariser.bounds(point)
     for the_set, span in regulariser._placed_sets(point):
-        members = [i for i in span.covered if ys[i] is not None and ys[i].size]
+        if not (members := span.pick(ys)):
+            continue
+        aims, local = _joint.as_projection(the_set, [leaves[i] for i in members])
+        aim, norm = (span.subtree(dict(zip(members, v, strict=True))) for v in (aims, local))
         if any(bases[i] is not None for i in members):
-            parts = ([tree[i] for i in members] for tree in (ys, weights, bases))
-            for i, x in zip(members, _joint.project_in_bases(the_set, *parts), strict=True):
-                ys[i] = x
-        elif members:
-            local = None if metric.weights is None else span.subtree(weights)
-            span.spread(flatten(the_set.project(span.subtree(ys), local))[0], ys)
-    leaves = zip(given, ys, regulariser.bounds(point), strict=True)
-    return structure.unflatten(x if y is None else narrow_like(y, x, *b) for x, y, b in leaves)
+            xs = _turning.project(the_set, aim, local, [bases[i] for i in members])
+        else:
+            euclidean = metric.weights is None and not regulariser.has_penalties
+            xs = jax.tree.leaves(the_set.project(aim, None if euclidean else norm))
+        for i, x in zip(members, xs, strict=True):
+            given[i] = narrow(x, jnp.result_type(given[i]), *bounds[i])
+    return structure.unflatten(given)
 
 
 def _value(regulariser: Regulariser, params: PyTree) -> Array:
-    dtype, pairs = (
-        scalar_dtype(params),
-        zip(_floats(params), regulariser.terms(params), strict=True),
-    )
-    values = [p.value_leaf(widen(x)) for x, (_, p) in pairs if p is not None and x is not None]
-    return jnp.array([jnp.asarray(v, dtype) for v in values], dtype).sum()
+    pairs = zip(_widened(params), regulariser.terms(params), strict=True)
+    return _sum((p.value_leaf(x) for x, (_, p) in pairs if p and x is not None), params)
 
 
 def _conjugate(regulariser: Regulariser, direction: PyTree) -> Array:
-    ds = [None if d is None else widen(d) for d in _floats(direction)]
-    values = [
-        the_set.support(span.subtree(ds))
-        for the_set, span in regulariser._placed_sets(direction)
-        if not isinstance(the_set, Box)
-    ]
-    leaves = zip(ds, regulariser.terms(direction), regulariser.bounds(direction), strict=True)
-    for d, (the_set, term), (lower, upper) in leaves:
-        if d is not None and (the_set is None or isinstance(the_set, Box)):
-            lower = jnp.asarray(-jnp.inf if lower is None else lower, d.dtype) + jnp.zeros_like(d)
-            upper = jnp.asarray(jnp.inf if upper is None else upper, d.dtype) + jnp.zeros_like(d)
-            values.append(_joint.boxed_conjugate(term, d, lower, upper))
-    dtype = scalar_dtype(direction)
-    return jnp.array([jnp.asarray(v, dtype) for v in values], dtype).sum()
+    ds, terms, values = _widened(direction), regulariser.terms(direction), []
+    for d, (the_set, term), bounds in zip(ds, terms, regulariser.bounds(direction), strict=True):
+        if d is not None and the_set is None:
+            values.append(_joint.free_conjugate(term, d))
+        elif d is not None and the_set and the_set.is_a(Box):
+            values.append(_joint.boxed_conjugate(term, d, *bounds))
+    for the_set, span in regulariser._placed_sets(direction):
+        if not the_set.is_a(Box) and (members := span.pick(ds)):
+            try:
+                values.append(
+                    _joint.conjugate(the_set, span, members, [terms[i][1] for i in members])
+                )
+            except NotImplementedError:  # a set of the user's, with no support function
+                values.append(jnp.array(jnp.inf))
+    return _sum(values, direction)
 
 
 _COMPILED: dict[Any, Any] = {f: jax.jit(f) for f in (_prox, _value, _conjugate)}

@@ -23,26 +23,29 @@ _NEWTON_TRIES = 12
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(4,))
 def threshold(
-    ys: Leaves, metric: Leaves, target: Array, cap: Array | None, at_most: bool
+    ys: Leaves, metric: Leaves, target: Array, caps: Leaves | None, at_most: bool
 ) -> tuple[Leaves, Array]:
     """The thresholded entries and t. With `at_most`, t is 0 if the sum is already small enough."""
     ratios = [y * b for y, b in zip(ys, metric, strict=True)]
     weights = [1 / b for b in metric]
-    if cap is None:
+    if caps is None:
         return _uncapped(ratios, metric, weights, target, at_most)
-    return _capped(ratios, metric, weights, target, cap)
+    return _capped(ratios, metric, weights, target, caps)
 
 
 @threshold.defjvp
 def _threshold_jvp(at_most: bool, primals: Any, tangents: Any) -> Any:
     """The map is affine once it is known which entries are at a bound."""
-    ys, metric, target, cap = primals
-    d_ys, d_metric, d_target, d_cap = tangents
-    xs, t = threshold(ys, metric, target, cap, at_most)
+    ys, metric, target, caps = primals
+    d_ys, d_metric, d_target, d_caps = tangents
+    xs, t = threshold(ys, metric, target, caps, at_most)
     moves, weights = [], []
-    for x, b, dy, db in zip(xs, metric, d_ys, d_metric, strict=True):
-        free = x > 0 if cap is None else (x > 0) & (x < cap)
-        at_bound = 0 if cap is None else jnp.where(x >= cap, d_cap, 0)
+    for i, (x, b, dy, db) in enumerate(zip(xs, metric, d_ys, d_metric, strict=True)):
+        free, at_bound = x > 0, jnp.zeros_like(x)
+        if caps is not None:
+            # An entry whose cap is 0 follows it only if it would otherwise be positive.
+            capped = (x >= caps[i]) & (free | (ys[i] * b > t))
+            free, at_bound = free & ~capped, jnp.where(capped, d_caps[i], 0)
         moves.append(jnp.where(free, dy + (t / b) * (db / b), at_bound))
         weights.append(jnp.where(free, 1 / b, 0))
     dt = (total(moves) - d_target) * divide(jnp.ones_like(t), total(weights))
@@ -94,29 +97,29 @@ def _uncapped(
 
 
 def _capped(
-    ratios: Leaves, metric: Leaves, weights: Leaves, target: Array, cap: Array
+    ratios: Leaves, metric: Leaves, weights: Leaves, target: Array, caps: Leaves
 ) -> tuple[Leaves, Array]:
     """Newton's method inside a bracket, then a blend of the bracket's ends to fix the sum."""
     eps = jnp.finfo(target.dtype).eps
-    pairs = list(zip(ratios, weights, strict=True))
 
     def entries(t: Array) -> Leaves:
-        return [jnp.clip((r - t) * w, 0, cap) for r, w in pairs]
+        terms = zip(ratios, weights, caps, strict=True)
+        return [jnp.clip((r - t) * w, 0, cap) for r, w, cap in terms]
 
     def probe(t: Array) -> tuple[Array, Array]:
         xs = entries(t)
-        slope = total(
-            jnp.where((x > 0) & (x < cap), w, 0) for x, w in zip(xs, weights, strict=True)
-        )
+        terms = zip(xs, weights, caps, strict=True)
+        slope = total(jnp.where((x > 0) & (x < cap), w, 0) for x, w, cap in terms)
         excess = total(xs) - target
         return jnp.where(jnp.abs(excess) <= 4 * eps * target, 0, excess), t + excess / slope
 
-    low = -largest(cap * b - r for r, b in zip(ratios, metric, strict=True))
+    low = -largest(cap * b - r for r, b, cap in zip(ratios, metric, caps, strict=True))
     low, high = bracket(probe, low - 4 * eps * jnp.abs(low), largest(ratios))
     more, fewer = entries(low), entries(high)
     least = total(fewer)
     share = jnp.clip(divide(target - least, total(more) - least), 0, 1)
-    return [jnp.minimum(a + share * (b - a), cap) for a, b in zip(fewer, more, strict=True)], high
+    ends = zip(fewer, more, caps, strict=True)
+    return [jnp.minimum(a + share * (b - a), cap) for a, b, cap in ends], high
 
 
 def bracket(

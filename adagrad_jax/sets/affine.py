@@ -2,20 +2,29 @@
 
 import dataclasses
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
+from jax.sharding import PartitionSpec
 
+from adagrad_jax._arguments import Axis
 from adagrad_jax._checks import is_concrete
 from adagrad_jax._numerics import divide, square_root
-from adagrad_jax._trees import pytree_dataclass
+from adagrad_jax._sharding import replicated
+from adagrad_jax._trees import PyTree, pytree_dataclass
 from adagrad_jax._vectors import Leaves, cut, dot
-from adagrad_jax.sets.base import Axis, ConvexSet
-from adagrad_jax.sets.plane import is_negligible
+from adagrad_jax.sets._evaluate import Tolerance
+from adagrad_jax.sets.base import ConvexSet
+from adagrad_jax.sets.plane import corrected, is_negligible
+
+# Up to this condition number the normal equations are as accurate as a factorisation.
+_MAX_CONDITION = 100
 
 
 @pytree_dataclass("axis")
@@ -24,13 +33,14 @@ class Affine(ConvexSet):
     """The set `matrix @ x = offset`, where x lists a tree's entries in the order of its leaves.
 
     With `w = b^(-1/2)`, y projects to `y - w * lstsq(matrix * w, matrix @ y - offset)`.
-    A projection costs O(k^2 n) for k equations in n unknowns.
+    For k equations in n unknowns that is one matrix product and O(k n) besides, unless the metric
+    makes the rows nearly dependent; they are then factored one by one, in O(k^2 n).
 
     Args:
         matrix: Shape (k, n). Redundant equations are dropped when the set is built; a traced
             matrix must have independent rows.
         offset: Shape (k,), or a number.
-        axis: See `ConvexSet`.
+        axis: None for the whole tree, or the axis of the vectors that each meet the equations.
 
     Examples:
         >>> line = aj.sets.Affine(jnp.array([[1.0, 1.0]]), jnp.array([2.0]))
@@ -41,6 +51,8 @@ class Affine(ConvexSet):
     matrix: Any
     offset: Any
     axis: Axis = dataclasses.field(default=None, kw_only=True)
+
+    _reads_order: ClassVar = True
 
     def __post_init__(self) -> None:
         xp: Any = np if is_concrete(self.matrix, self.offset) else jnp
@@ -55,31 +67,64 @@ class Affine(ConvexSet):
             matrix, offset = _independent_equations(matrix, offset)
         vars(self).update(matrix=matrix, offset=offset)
 
-    def _check_size(self, size: int) -> None:
-        if size != self.matrix.shape[1]:
+    def _check(self, point: PyTree, sizes: list[int]) -> None:
+        for size in set(sizes) - {self.matrix.shape[1]}:
             raise ValueError(
                 f"`matrix` has {self.matrix.shape[1]} columns, but the point has {size} entries."
             )
 
-    def _project_leaves(self, ys: Leaves, metric: Leaves) -> Leaves:
-        rows, offset = cut(self.matrix, ys), jnp.asarray(self.offset, ys[0].dtype)
-        scales = [lax.rsqrt(b) + jnp.zeros_like(y) for y, b in zip(ys, metric, strict=True)]
-        basis, triangle = _orthonormalise([a * w[None] for a, w in zip(rows, scales, strict=True)])
-        for _ in range(3):  # later passes remove the residual that rounding left
-            amounts = solve_triangular(triangle, _apply(rows, ys) - offset, lower=True)
-            moves = _combine(basis, amounts)
-            ys = [y - w * move for y, w, move in zip(ys, scales, moves, strict=True)]
-        return ys
+    def _equations(self, like: Leaves) -> tuple[Leaves, Array]:
+        """The matrix as one block of columns a leaf, sharded like it, and the offset."""
+        blocks = zip(cut(self.matrix, like), like, strict=True)
+        return [a + jnp.zeros_like(x)[None] for a, x in blocks], jnp.asarray(
+            self.offset, like[0].dtype
+        )
 
-    def _support_leaves(self, directions: Leaves) -> Array:
-        rows = cut(self.matrix, directions)
-        rows = [a + jnp.zeros_like(d)[None] for a, d in zip(rows, directions, strict=True)]
+    def _project(self, ys: Leaves, metric: Leaves) -> Leaves:
+        rows, offset = self._equations(ys)
+        weights = [1 / b + jnp.zeros_like(y) for y, b in zip(ys, metric, strict=True)]
+        inverse, usable = _inverse_gram(rows, weights)
+
+        def refine(ys: Leaves, solve: Callable[[Array], Leaves], passes: int) -> Leaves:
+            for _ in range(passes):  # later passes remove the residual that rounding left
+                ys = list(map(corrected, ys, solve(_apply(rows, ys) - offset)))
+            return ys
+
+        def by_normal_equations(ys: Leaves) -> Leaves:
+            def solve(residual: Array) -> Leaves:
+                moves = _combine(rows, jnp.sum(inverse * residual[None], axis=1))
+                return [w * move for w, move in zip(weights, moves, strict=True)]
+
+            return refine(ys, solve, 2)
+
+        def by_factoring(ys: Leaves) -> Leaves:
+            scales = [jnp.sqrt(w) for w in weights]
+            basis, triangle = _orthonormalise(
+                [a * w[None] for a, w in zip(rows, scales, strict=True)]
+            )
+
+            def solve(residual: Array) -> Leaves:
+                moves = _combine(basis, solve_triangular(triangle, residual, lower=True))
+                return [w * move for w, move in zip(scales, moves, strict=True)]
+
+            return refine(ys, solve, 3)
+
+        return lax.cond(usable, by_normal_equations, by_factoring, ys)
+
+    def _contains(self, xs: Leaves, tol: Tolerance) -> Array:
+        rows, offset = self._equations(xs)
+        allowed = _apply([jnp.abs(a) for a in rows], [tol.relative * jnp.abs(x) for x in xs])
+        return jnp.all(jnp.abs(_apply(rows, xs) - offset) <= allowed)
+
+    def _support(self, directions: Leaves) -> Array:
+        rows, offset = self._equations(directions)
         basis, triangle = _orthonormalise(rows)
         rest, amounts = _remove_span(basis, directions)
-        nearest = solve_triangular(triangle, jnp.asarray(self.offset, amounts.dtype), lower=True)
-        return jnp.where(is_negligible(rest, directions), jnp.sum(amounts * nearest), jnp.inf)
+        terms = _combine([jnp.abs(q) for q in basis], jnp.abs(amounts))
+        value = jnp.sum(amounts * solve_triangular(triangle, offset, lower=True))
+        return jnp.where(is_negligible(rest, terms), value, jnp.inf)
 
-    def _diameters_leaves(self, like: Leaves) -> tuple[Any, Any]:
+    def _diameters(self, like: Leaves) -> tuple[float, float]:
         equations, unknowns = self.matrix.shape
         return (math.inf, math.inf) if equations < unknowns else (0, 0)
 
@@ -111,7 +156,24 @@ def _apply(rows: Leaves, vector: Leaves) -> Array:
 
 def _combine(rows: Leaves, amounts: Array) -> Leaves:
     """The product of the matrix's transpose with a vector."""
-    return [jnp.sum(a * jnp.expand_dims(amounts, range(1, a.ndim)), axis=0) for a in rows]
+    return [jnp.tensordot(amounts, a, 1, precision="highest") for a in rows]
+
+
+def _inverse_gram(rows: Leaves, weights: Leaves) -> tuple[Array, Array]:
+    """The inverse of `rows diag(weights) rows^T`, and whether it is well conditioned."""
+
+    def product(a: Array, w: Array) -> Array:
+        axes = tuple(range(1, a.ndim))
+        whole = None if replicated(a) is a else jax.typeof(a).sharding.update(spec=PartitionSpec())
+        contraction = (axes, axes), ((), ())
+        return lax.dot_general(a * w[None], a, contraction, "highest", out_sharding=whole)
+
+    gram = jnp.asarray(sum(map(product, rows, weights)))
+    scale = lax.stop_gradient(lax.rsqrt(jnp.diagonal(gram)))
+    scale, identity = scale[:, None] * scale[None], jnp.eye(len(gram), dtype=gram.dtype)
+    trial = lax.stop_gradient(gram * scale)
+    usable = jnp.linalg.norm(trial, 1) * jnp.linalg.norm(jnp.linalg.inv(trial), 1) < _MAX_CONDITION
+    return jnp.linalg.inv(jnp.where(usable, gram * scale, identity)) * scale, usable
 
 
 def _remove_span(basis: Leaves, vector: Leaves) -> tuple[Leaves, Array]:

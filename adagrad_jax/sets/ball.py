@@ -2,68 +2,86 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from adagrad_jax._checks import check_number
+from adagrad_jax._arguments import Axis
 from adagrad_jax._numerics import divide
-from adagrad_jax._trees import pytree_dataclass
-from adagrad_jax._vectors import Leaves, norm, total
-from adagrad_jax.sets.base import Axis, ConvexSet
+from adagrad_jax._trees import PyTree, pytree_dataclass
+from adagrad_jax._vectors import Leaves, magnitude, norm, total
+from adagrad_jax.sets._evaluate import Tolerance
+from adagrad_jax.sets._sizes import (
+    ball_support,
+    check_ball,
+    from_center,
+    into_ball,
+    nan_if_negative,
+)
+from adagrad_jax.sets.base import ConvexSet
 
 _MAX_STEPS = 100
-
-
-def check_radius(radius: ArrayLike) -> None:
-    """Raises unless `radius` is at least zero. Infinity is allowed."""
-    check_number("radius", radius, lambda r: r >= 0, "the set is empty unless it is at least 0")
-
-
-def scaled_support(radius: ArrayLike, dual_norm: Array) -> Array:
-    """The support function of a norm ball, taking infinity times 0 as 0."""
-    return jnp.where(dual_norm == 0, 0, jnp.asarray(radius, dual_norm.dtype) * dual_norm)
 
 
 @pytree_dataclass("axis")
 @dataclasses.dataclass(frozen=True)
 class L2Ball(ConvexSet):
-    """The set `||x||_2 <= radius`.
+    """The set `||x - center||_2 <= radius`.
 
-    In the metric b, a point y outside projects to `b y / (b + t)`, with t such that the norm
-    is `radius`. Only a uniform metric gives the familiar rescaling.
+    In the metric b, a point y outside projects to `center + b (y - center) / (b + t)`, with t such
+    that the distance is `radius`. Only a uniform metric gives the familiar rescaling.
+
+    Args:
+        radius: A number, possibly infinite. With an `axis`, there may be one for each vector.
+        center: An array that broadcasts to each leaf, or a tree prefix of those. None is zero.
+        axis: None for the whole tree, or the axis of the vectors that are each in a ball.
 
     Examples:
         >>> aj.sets.L2Ball().project(jnp.array([3.0, 4.0]))
         Array([0.6, 0.8], dtype=float32)
+        >>> aj.sets.L2Ball(1.0, center=jnp.array([3.0, 0.0])).project(jnp.array([3.0, 4.0]))
+        Array([3., 1.], dtype=float32)
     """
 
     radius: ArrayLike = 1.0
+    center: PyTree = dataclasses.field(default=None, kw_only=True)
     axis: Axis = dataclasses.field(default=None, kw_only=True)
 
+    _entrywise: ClassVar = {"center": 0.0}
+    _per_vector: ClassVar = ("radius",)
+
     def __post_init__(self) -> None:
-        check_radius(self.radius)
+        check_ball(self, self.radius, self.center)
 
-    def _project_leaves(self, ys: Leaves, metric: Leaves) -> Leaves:
-        dtype = ys[0].dtype
-        radius = jnp.minimum(jnp.asarray(self.radius, dtype), jnp.finfo(dtype).max / 4)
+    def _project(
+        self, ys: Leaves, metric: Leaves, radius: Array, center: Leaves | None = None
+    ) -> Leaves:
+        info, offsets = jnp.finfo(radius.dtype), from_center(ys, center)
+        radius = jnp.minimum(nan_if_negative(radius), info.max)
+        # In these units nothing overflows, and a radius that underflows no longer matters.
+        shrink = 1 / magnitude(offsets)
+        zs, reach = [z * shrink for z in offsets], jnp.minimum(radius * shrink, info.max**0.5)
         weights = [1 / b for b in metric]
-        shift, length, outside = _multiplier(ys, weights, radius)
-        scale = radius / jnp.where(outside, length, 1)
-        return [
-            jnp.where(outside, scale * divide(y, radius + shift * w), y)
-            for y, w in zip(ys, weights, strict=True)
-        ]
+        shift, length, outside = _multiplier(zs, weights, reach)
+        scale = jnp.where(outside, radius, 0) / jnp.where(outside, length, 1)
+        offsets = [scale * divide(z, reach + shift * w) for z, w in zip(zs, weights, strict=True)]
+        return into_ball(outside, offsets, center, ys)
 
-    def _support_leaves(self, directions: Leaves) -> Array:
-        return scaled_support(self.radius, norm(directions))
+    def _contains(
+        self, xs: Leaves, tol: Tolerance, radius: Array, center: Leaves | None = None
+    ) -> Array:
+        rounding = 0 if center is None else norm([tol.spacing * x for x in xs])
+        within = norm(from_center(xs, center)) <= radius * (1 + tol.relative) + rounding
+        return within & (radius >= 0)
 
-    def diameters_vector(self, size: int) -> tuple[Any, Any]:
-        """Twice the radius, in both norms."""
-        return 2 * self.radius, 2 * self.radius
+    def _support(self, directions: Leaves, radius: Array, center: Leaves | None = None) -> Array:
+        return ball_support(directions, norm(directions), radius, center)
+
+    def _diameters(self, like: Leaves, radius: Array, **_: Leaves) -> tuple[Array, Array]:
+        return 2 * radius, 2 * radius
 
 
 @jax.custom_jvp
@@ -87,7 +105,7 @@ def _multiplier(ys: Leaves, weights: Leaves, radius: Array) -> tuple[Array, Arra
     def unfinished(carry: tuple[Array, ...]) -> Array:
         return (carry[1] > 1 + 4 * info.eps) & (carry[3] < _MAX_STEPS)
 
-    length = norm(ys)
+    length = jnp.sqrt(total(map(jnp.square, ys)))
     mean_weight = total(jnp.square(y / length) * w for y, w in pairs)
     zero, outside = jnp.zeros_like(length), ~(length <= radius)
     carry: Any = (zero, length / radius, (length - radius) / mean_weight, zero.astype(jnp.int32))

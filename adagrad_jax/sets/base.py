@@ -1,25 +1,32 @@
 """What every set shares: trees, `axis`, dtypes and the scaling of the metric."""
 
-import functools
+import copy
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from adagrad_jax import _vectors
-from adagrad_jax._numerics import is_inexact, round_inside, widen
-from adagrad_jax._sharding import placed_like
-from adagrad_jax._trees import PyTree, by_path, describe, flatten, is_none, structure_of
+from adagrad_jax._arguments import (
+    Axis,
+    Shape,
+    fits,  # noqa: F401  OLD
+    for_each_leaf,
+    for_each_vector,
+    members,
+    resolve_axes,
+    rows_of,
+)
+from adagrad_jax._trees import Path, PyTree, by_path, covers, describe, is_none
 from adagrad_jax._vectors import Leaves
+from adagrad_jax.sets import _evaluate
+from adagrad_jax.sets._mapping import Operands, whole
 
-Axis = int | tuple[int, ...] | None
 Bounds = list[tuple[Any, Any]]
-
-METRIC_FLOOR = 1e-12
 
 
 class Diameters(NamedTuple):
@@ -36,8 +43,8 @@ class ConvexSet:
     vector along that axis of every leaf must lie in the set: `axis=-1` constrains each row.
 
     To define a set, subclass this and write `project_vector`. Certificates and
-    `adagrad_jax.theory` also need `support_vector` and `diameters_vector`. Like anything that
-    `jax.jit` closes over, a set must not change once it is in use.
+    `adagrad_jax.theory` also need `support_vector` and `diameters_vector`. A subclass of a built-in
+    set that changes its projection is a new set, and inherits neither.
 
     Examples:
         >>> class Constant(aj.sets.ConvexSet):  # all entries are equal
@@ -49,8 +56,17 @@ class ConvexSet:
 
     axis: Axis = None
 
+    # A built-in set names its arguments here, and its private methods get them by keyword: those
+    # with a value for each entry (and what None means) as lists of leaves, the others as numbers.
+    _entrywise: ClassVar[dict[str, float]] = {}
+    _per_vector: ClassVar[tuple[str, ...]] = ()
+    _ties_entries: ClassVar[bool] = True
+    _reads_order: ClassVar[bool] = False
+
     def project(self, point: PyTree, metric: PyTree = None) -> PyTree:
         """The x in the set that minimises `sum(metric * (x - point)**2)`.
+
+        It is NaN if traced numbers, which cannot be checked, make the set empty.
 
         Args:
             point: An array or a tree of arrays. None leaves pass through, and so do integer
@@ -60,218 +76,139 @@ class ConvexSet:
                 are raised to that, so that no coordinate is left undetermined.
         """
         self.check(point)
-        return _run(_project, self, point, metric)
+        return _evaluate.project(self, point, metric)
 
     def contains(self, point: PyTree, tol: float | None = None) -> Array:
-        """Whether `point` is in the set, up to `tol` times its largest entry in each coordinate.
+        """Whether `point` is finite and meets the set's definition.
 
-        The default `tol` allows for rounding in the dtype of `point`.
+        Args:
+            point: An array or a tree of arrays.
+            tol: How far each condition may be off, relative to the size of its terms. The default
+                allows for rounding in the dtype of `point`, and for none in a box. In a box or a
+                set of your own, an entry may be off by `tol` times the largest.
         """
         self.check(point)
-        return _run(_contains, self, point, tol)
+        return _evaluate.contains(self, point, tol)
 
     def support(self, direction: PyTree) -> Array:
         """The largest inner product of `direction` with a point of the set; possibly infinite."""
         self.check(direction)
-        return _run(_support, self, direction)
+        return _evaluate.support(self, direction)
 
     def diameters(self, like: PyTree) -> Diameters:
         """The set's L2 and L-infinity diameters, for points shaped like `like`."""
         self.check(like)
-        return _run(_diameters, self, like)
+        return combine(_evaluate.diameters(self, like))
 
     def project_vector(self, y: Array, metric: Array) -> Array:
         """Projects a 1-D array, given a 1-D metric with entries in [1e-12, 1]."""
-        raise NotImplementedError(f"{type(self).__name__} must define `project_vector`.")
+        return self._on_vector(self._project, y, metric=[metric])[0]
 
     def support_vector(self, direction: Array) -> Array:
         """The support function at a 1-D array."""
-        raise NotImplementedError(f"{type(self).__name__} does not define `support_vector`.")
+        return self._on_vector(self._support, direction)
 
     def diameters_vector(self, size: int) -> tuple[Any, Any]:
         """The L2 and L-infinity diameters in `size` dimensions."""
+        return self._on_vector(self._diameters, jnp.zeros(size))
+
+    def _on_vector(self, method: Callable[..., Any], x: Array, **more: Leaves) -> Any:
+        entrywise, per_vector = self._arguments(x, None)
+        return whole(method, Operands([x], entrywise | more, per_vector))
+
+    # The keywords of these four differ from set to set.
+    def _project(self, *args: Any, **kwargs: Any) -> Leaves:
+        raise NotImplementedError(f"{type(self).__name__} must define `project_vector`.")
+
+    def _support(self, *args: Any, **kwargs: Any) -> Array:
+        raise NotImplementedError(f"{type(self).__name__} does not define `support_vector`.")
+
+    def _diameters(self, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         raise NotImplementedError(f"{type(self).__name__} does not define `diameters_vector`.")
 
-    def _project_leaves(self, ys: Leaves, metric: Leaves) -> Leaves:
-        metric = [b + jnp.zeros_like(y) for y, b in zip(ys, metric, strict=True)]
-        flat = self.project_vector(_vectors.concatenate(ys), _vectors.concatenate(metric))
-        return [placed_like(x, y) for x, y in zip(_vectors.cut(flat, ys), ys, strict=True)]
+    def _contains(self, *args: Any, **kwargs: Any) -> Array:
+        raise NotImplementedError(f"{type(self).__name__} must define `project_vector`.")
 
-    def _support_leaves(self, directions: Leaves) -> Array:
-        return self.support_vector(_vectors.concatenate(directions))
+    def _check(self, point: PyTree, sizes: list[int]) -> None:
+        """Raises if the set is empty or undefined for `point`, whose vectors have `sizes`."""
 
-    def _diameters_leaves(self, like: Leaves) -> tuple[Any, Any]:
-        return self.diameters_vector(_vectors.size(like))
+    def _bounds(self, entrywise: dict[str, Any]) -> tuple[Any, Any]:
+        """The bounds on a leaf, given its entrywise arguments."""
+        return None, None
 
-    def _check_size(self, size: int) -> None:
-        """Raises if the set is empty or undefined in `size` dimensions."""
+    def _arguments(self, point: PyTree, axis: Axis) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The entrywise and the per-vector arguments, for each leaf that the set applies to."""
+        paths, leaves = zip(*by_path(point).items(), strict=True)
+        chosen, entrywise = members(list(leaves)), {}
+        for name, default in self._entrywise.items():
+            if getattr(self, name) is not None:
+                values = for_each_leaf(name, getattr(self, name), point, axis)
+                entrywise[name] = [default if values[i] is None else values[i] for i in chosen]
+        shapes = [(np.shape(leaves[i]), axis, describe(paths[i])) for i in chosen]
+        return entrywise, {
+            name: [for_each_vector(name, getattr(self, name), *shape) for shape in shapes]
+            for name in self._per_vector
+        }
+
+    def _redefines(self, *methods: str) -> bool:
+        return any(getattr(type(self), m) is not getattr(ConvexSet, m) for m in methods)
+
+    def is_a(self, *kinds: type["ConvexSet"]) -> bool:
+        """Whether this is one of some built-in sets, with that set's own projection."""
+        return isinstance(self, kinds) and not self._redefines("project", "project_vector")
 
     def bounds(self, like: PyTree) -> Bounds:
         """For each leaf, None included, bounds (or None) that rounding must not cross."""
-        return [(None, None) for _ in jax.tree.leaves(like, is_none)]
+        leaves = jax.tree.leaves(like, is_none)
+        bounds: Bounds = [(None, None)] * len(leaves)
+        if self.is_a(ConvexSet) and (chosen := members(leaves)):
+            entrywise, _ = self._arguments(like, self.axis)
+            for k, i in enumerate(chosen):
+                bounds[i] = self._bounds({name: v[k] for name, v in entrywise.items()})
+        return bounds
 
     def separates_rows(self, ndim: int) -> bool:
         """Whether each row of a leaf with `ndim` axes is constrained on its own."""
-        return self.axis is not None and 0 not in resolve_axes(self.axis, ndim)
+        if self.is_a(ConvexSet) and not self._ties_entries:
+            return True
+        by_vector = self.axis is not None and not self._redefines("project")
+        return by_vector and 0 not in resolve_axes(self.axis, ndim)
+
+    def at_rows(self, ids: Array, shape: Shape, path: Path = ()) -> Self:
+        """The set for the rows `ids` of the leaf at `path`, if it `separates_rows`."""
+        gathered = {}
+        for name in (*self._entrywise, *self._per_vector):
+            value = getattr(self, name)
+            if path and (type(value) not in (list, tuple) or isinstance(path[0], int)):
+                found = [v for prefix, v in by_path(value).items() if covers(prefix, path)]
+                value = found[0] if found else None
+            if value is not None and name in self._entrywise:
+                value = for_each_leaf(name, value, jax.ShapeDtypeStruct(shape, float), self.axis)[0]
+            elif value is not None:
+                value = for_each_vector(name, value, shape, self.axis)
+            gathered[name] = rows_of(value, ids)
+        rows = copy.copy(self)
+        vars(rows).update(gathered)
+        return rows
 
     def check(self, point: PyTree) -> None:
         """Raises if the set cannot hold a tree like `point`."""
-        leaves = by_path(point)
-        chosen = constrained(list(leaves.values()))
-        members = {path: leaf for i, (path, leaf) in enumerate(leaves.items()) if i in chosen}
-        for path, leaf in members.items():
-            if jnp.iscomplexobj(leaf):
-                raise TypeError(f"{describe(path)} is complex; sets hold real numbers only.")
-            if self.axis is not None:
-                axes = resolve_axes(self.axis, np.ndim(leaf), describe(path))
-                self._check_size(math.prod(np.shape(leaf)[axis] for axis in axes))
-        if self.axis is None and members:
-            self._check_size(sum(np.size(leaf) for leaf in members.values()))
+        paths, leaves = list(by_path(point)), jax.tree.leaves(point, is_none)
+        sizes = []
+        for i in members(leaves):
+            if np.iscomplexobj(leaves[i]):
+                raise TypeError(f"{describe(paths[i])} is complex; sets hold real numbers only.")
+            shape = np.shape(leaves[i])
+            axes = resolve_axes(self.axis, len(shape), describe(paths[i]))
+            sizes.append(math.prod(shape[a] for a in axes))
+        if sizes and self.is_a(ConvexSet):
+            self._arguments(point, self.axis)
+            self._check(point, [sum(sizes)] if self.axis is None else sizes)
 
 
-def constrained(leaves: list[Any]) -> dict[int, Any]:
-    """The leaves that a set applies to, by position. An all-integer point counts as floats."""
-    floats = any(map(is_inexact, leaves))
-    return {
-        i: leaf
-        for i, leaf in enumerate(leaves)
-        if leaf is not None and np.size(leaf) and (is_inexact(leaf) or not floats)
-    }
-
-
-def normalise(metric: Leaves) -> Leaves:
-    """Scales a metric into [`METRIC_FLOOR`, 1]. An all-zero metric becomes uniform."""
-    top = lax.stop_gradient(_vectors.largest(metric))
-    scale = jnp.where(top > 0, 1 / top, 0)
-    floor = jnp.where(top > 0, METRIC_FLOOR, 1).astype(top.dtype)
-    return [jnp.maximum(b * scale, floor) for b in metric]
-
-
-def resolve_axes(axis: int | tuple[int, ...], ndim: int, name: str = "a leaf") -> list[int]:
-    """The axes that `axis` names in an array of `ndim` axes, counted from the front."""
-    axes = axis if isinstance(axis, tuple) else (axis,)
-    if not all(-ndim <= a < ndim for a in axes):
-        raise ValueError(
-            f"`axis` is {axis}, but {name} has {ndim} axes. "
-            "Give the set for the leaves that it fits, as in `constraint={'kernel': the_set}`."
-        )
-    return sorted(a % ndim for a in axes)
-
-
-_jitted = functools.cache(jax.jit)
-
-
-def _run(function: Callable[..., Any], the_set: ConvexSet, *args: Any) -> Any:
-    """Calls `function` compiled if the set is a pytree, as the built-in ones are."""
-    opaque = jax.tree_util.all_leaves([the_set])
-    return (function if opaque else _jitted(function))(the_set, *args)
-
-
-def _each_vector(axis: Axis, function: Callable[..., Any], *trees: Leaves) -> list[Any]:
-    """Applies a function of whole vectors: once, or to every vector of every leaf.
-
-    A result that is a list is a vector, and is laid out like the input.
-    """
-    if axis is None:
-        dtype = functools.reduce(jnp.promote_types, (leaf.dtype for leaf in trees[0]))
-        return [function(*([leaf.astype(dtype) for leaf in tree] for tree in trees))]
-    results = []
-    for leaves in zip(*trees, strict=True):
-        first = leaves[0]
-        others = [a for a in range(first.ndim) if a not in resolve_axes(axis, first.ndim)]
-        front = range(len(others))
-        mapped = function
-        for _ in others:
-            mapped = jax.vmap(mapped)
-        whole = (leaf.astype(first.dtype) + jnp.zeros_like(first) for leaf in leaves)
-        result = mapped(*([jnp.moveaxis(leaf, others, front)] for leaf in whole))
-        is_vector = isinstance(result, list)
-        results.append([jnp.moveaxis(result[0], front, others)] if is_vector else result)
-    return results
-
-
-def _members(point: PyTree) -> Leaves:
-    return [widen(leaf) for leaf in constrained(jax.tree.leaves(point)).values()]
-
-
-def _weights(point: PyTree, metric: PyTree, chosen: dict[int, Any]) -> Leaves:
-    paths = list(by_path(point))
-    given = structure_of(point).flatten_up_to(metric)
-    for i, leaf in chosen.items():
-        if not fits(np.shape(given[i]), np.shape(leaf)):
-            raise ValueError(
-                f"The metric of {describe(paths[i])} has shape {np.shape(given[i])}, "
-                f"which does not broadcast to {np.shape(leaf)}."
-            )
-    return [widen(given[i]) for i in chosen]
-
-
-def fits(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
-    """Whether `shape` broadcasts to `target` without enlarging it."""
-    pairs = zip(reversed(shape), reversed(target), strict=False)
-    return len(shape) <= len(target) and all(a in (1, b) for a, b in pairs)
-
-
-def _project(the_set: ConvexSet, point: PyTree, metric: PyTree) -> PyTree:
-    leaves, structure = flatten(point)
-    chosen = constrained(leaves)
-    if not chosen:
-        return point
-
-    def project(ys: Leaves, weights: Leaves | None = None) -> Leaves:
-        uniform = [jnp.ones((), y.dtype) for y in ys]
-        return the_set._project_leaves(ys, uniform if weights is None else normalise(weights))
-
-    weights = [] if metric is None else [_weights(point, metric, chosen)]
-    vectors = _each_vector(the_set.axis, project, _members(point), *weights)
-    bounds = the_set.bounds(point)
-    for i, x in zip(chosen, (x for vector in vectors for x in vector), strict=True):
-        leaves[i] = narrow_like(x, leaves[i], *bounds[i])
-    return structure.unflatten(leaves)
-
-
-def narrow_like(x: Array, leaf: Any, lower: Any, upper: Any) -> Array:
-    """Casts a projected `x` back to the dtype of `leaf` without crossing a bound."""
-    if not is_inexact(leaf):
-        return x
-    dtype = jnp.result_type(leaf)
-    return round_inside(x, lower, upper, dtype).astype(dtype)
-
-
-def _contains(the_set: ConvexSet, point: PyTree, tol: float | None) -> Array:
-    leaves = _members(point)
-    if not leaves:
-        return jnp.array(True)
-    if tol is None:
-        given = [jnp.finfo(jnp.result_type(x)).eps for x in jax.tree.leaves(point) if is_inexact(x)]
-        tol = max([32 * float(jnp.finfo(leaves[0].dtype).eps), *(2 * float(e) for e in given)])
-
-    def inside(ys: Leaves) -> Array:
-        xs = the_set._project_leaves(ys, [jnp.ones((), y.dtype) for y in ys])
-        slack = tol * _vectors.largest(map(jnp.abs, ys))
-        return _vectors.total(~(jnp.abs(x - y) <= slack) for x, y in zip(xs, ys, strict=True)) == 0
-
-    return jnp.stack([jnp.all(ok) for ok in _each_vector(the_set.axis, inside, leaves)]).all()
-
-
-def _support(the_set: ConvexSet, direction: PyTree) -> Array:
-    leaves = _members(direction)
-    if not leaves:
-        return jnp.zeros(())
-    return _vectors.total(_each_vector(the_set.axis, the_set._support_leaves, leaves))
-
-
-def _diameters(the_set: ConvexSet, like: PyTree) -> Diameters:
-    def measure(leaves: Leaves) -> Diameters:
-        return Diameters(*(jnp.asarray(d, float) for d in the_set._diameters_leaves(leaves)))
-
-    leaves = _members(like)
-    return combine(_each_vector(the_set.axis, measure, leaves) if leaves else [])
-
-
-def combine(factors: list[Diameters]) -> Diameters:
-    """The diameters of a product of sets, from arrays of the factors' diameters."""
+def combine(factors: list[Any]) -> Diameters:
+    """The diameters of a product of sets, from pairs of arrays of the factors' diameters."""
     if not factors:
         return Diameters(jnp.zeros(()), jnp.zeros(()))
-    l2 = _vectors.norm([factor.l2 for factor in factors])
-    return Diameters(l2, _vectors.largest(factor.linf for factor in factors))
+    l2, linf = ([jnp.asarray(d, float) for d in kind] for kind in zip(*factors, strict=True))
+    return Diameters(_vectors.norm(l2), _vectors.largest(linf))

@@ -2,35 +2,17 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from adagrad_jax._checks import is_concrete
-from adagrad_jax._numerics import widen
-from adagrad_jax._trees import (
-    PyTree,
-    by_path,
-    describe,
-    entry_of_each_leaf,
-    flatten,
-    is_none,
-    overlap,
-    pytree_dataclass,
-)
-from adagrad_jax.sets.base import (
-    Bounds,
-    ConvexSet,
-    Diameters,
-    combine,
-    constrained,
-    fits,
-    narrow_like,
-)
+from adagrad_jax._trees import PyTree, by_path, overlap, pytree_dataclass
+from adagrad_jax._vectors import Leaves, norm
+from adagrad_jax.sets._evaluate import Tolerance
+from adagrad_jax.sets.base import ConvexSet
 
 
 def _is_vector(node: Any) -> bool:
@@ -40,7 +22,7 @@ def _is_vector(node: Any) -> bool:
 @pytree_dataclass()
 @dataclasses.dataclass(frozen=True)
 class Box(ConvexSet):
-    """The set `lower <= x <= upper`. Its projection is a clip, whatever the metric.
+    """The set `lower <= x <= upper`. Its projection is `clip(y, lower, upper)` in any metric.
 
     Args:
         lower: A number, an array that broadcasts to each leaf, or a tree prefix of those.
@@ -55,6 +37,9 @@ class Box(ConvexSet):
     lower: PyTree
     upper: PyTree
 
+    _entrywise: ClassVar = {"lower": -math.inf, "upper": math.inf}
+    _ties_entries: ClassVar = False
+
     def __post_init__(self) -> None:
         if not is_concrete(self.lower, self.upper):
             return
@@ -67,61 +52,34 @@ class Box(ConvexSet):
                 if overlap(here, there):
                     _check_interval(np.asarray(low, float), np.asarray(high, float))
 
-    def bounds(self, like: PyTree) -> Bounds:
-        """For each leaf, None included, its lower and upper bound (None where open)."""
-        leaves = by_path(like)
+    def _bounds(self, entrywise: dict[str, Any]) -> tuple[Any, Any]:
+        sides = ((entrywise.get(name), open_end) for name, open_end in self._entrywise.items())
+        lower, upper = (None if side is open_end else side for side, open_end in sides)
+        return lower, upper
 
-        def side(name: str, bound: PyTree) -> list[Any]:
-            if () in leaves and isinstance(bound, list | tuple):
-                bound = jnp.asarray(bound, float)
-            values = entry_of_each_leaf(by_path(bound), like, name)
-            for (path, leaf), value in zip(leaves.items(), values, strict=True):
-                if leaf is not None and not fits(np.shape(value), np.shape(leaf)):
-                    raise ValueError(
-                        f"`{name}` has shape {np.shape(value)}, which does not broadcast to "
-                        f"{describe(path)} of shape {np.shape(leaf)}."
-                    )
-            return values
+    def _project(self, ys: Leaves, metric: Leaves, **sides: Leaves) -> Leaves:
+        return [jnp.clip(ys[0], *_interval(ys[0], sides))]
 
-        return list(zip(side("lower", self.lower), side("upper", self.upper), strict=True))
+    def _contains(self, xs: Leaves, tol: Tolerance, **sides: Leaves) -> Array:
+        (x,), (lower, upper) = xs, _interval(xs[0], sides)
+        slack = 0 if tol.given is None else tol.relative * jnp.max(jnp.abs(x))
+        return jnp.all((lower - slack <= x) & (x <= upper + slack))
 
-    def separates_rows(self, ndim: int) -> bool:
-        """Always true: every entry is constrained on its own."""
-        return True
+    def _support(self, directions: Leaves, **sides: Leaves) -> Array:
+        (d,), (lower, upper) = directions, _interval(directions[0], sides)
+        return jnp.sum(d * jnp.where(d > 0, upper, jnp.where(d < 0, lower, 0)))
 
-    def _intervals(self, point: PyTree) -> Iterator[tuple[int, Array, Array, Array]]:
-        """Each constrained leaf: its position, its widened value, and its two bounds."""
-        bounds = self.bounds(point)
-        for i, leaf in constrained(jax.tree.leaves(point, is_none)).items():
-            x, (lower, upper) = widen(leaf), bounds[i]
-            lower = jnp.asarray(-jnp.inf if lower is None else lower, x.dtype)
-            yield i, x, lower, jnp.asarray(jnp.inf if upper is None else upper, x.dtype)
+    def _diameters(self, like: Leaves, **sides: Leaves) -> tuple[Array, Array]:
+        lower, upper = _interval(like[0], sides)
+        lengths = upper - lower + jnp.zeros_like(like[0])
+        return norm([lengths]), jnp.max(lengths)
 
-    def project(self, point: PyTree, metric: PyTree = None) -> PyTree:
-        """Clips `point`; the metric makes no difference."""
-        self.check(point)
-        return _clip(self, point)
 
-    def contains(self, point: PyTree, tol: float | None = None) -> Array:
-        """Whether `point` is in the box: exactly, or up to `tol` times a leaf's largest entry."""
-        inside = jnp.array(True)
-        for _, x, lower, upper in self._intervals(point):
-            slack = 0 if tol is None else tol * jnp.max(jnp.abs(x))
-            inside &= jnp.all((lower - slack <= x) & (x <= upper + slack))
-        return inside
-
-    def support(self, direction: PyTree) -> Array:
-        """The largest inner product of `direction` with a point of the box."""
-        terms = (
-            jnp.sum(d * jnp.where(d > 0, upper, jnp.where(d < 0, lower, 0)))
-            for _, d, lower, upper in self._intervals(direction)
-        )
-        return jnp.asarray(sum(terms, 0.0))
-
-    def diameters(self, like: PyTree) -> Diameters:
-        """The lengths of the box's diagonal and of its longest side."""
-        sides = [upper - lower + jnp.zeros_like(x) for _, x, lower, upper in self._intervals(like)]
-        return combine([Diameters(side, side) for side in sides])
+def _interval(x: Array, sides: dict[str, Leaves]) -> tuple[Array, Array]:
+    """The bounds of a leaf. Traced ones that cross cannot be refused, and give NaN."""
+    infinity = jnp.asarray(jnp.inf, x.dtype)
+    (lower,), (upper,) = sides.get("lower", [-infinity]), sides.get("upper", [infinity])
+    return lower, jnp.where(lower <= upper, upper, jnp.nan) if len(sides) == 2 else upper
 
 
 def _check_interval(low: np.ndarray, high: np.ndarray) -> None:
@@ -133,17 +91,14 @@ def _check_interval(low: np.ndarray, high: np.ndarray) -> None:
         )
 
 
-@jax.jit
-def _clip(box: Box, point: PyTree) -> PyTree:
-    leaves, structure = flatten(point)
-    for i, x, lower, upper in box._intervals(point):
-        leaves[i] = narrow_like(jnp.clip(x, lower, upper), leaves[i], lower, upper)
-    return structure.unflatten(leaves)
-
-
 @pytree_dataclass()
 class NonNegative(Box):
-    """The set `x >= 0`."""
+    """The set `x >= 0`. Its projection is `max(y, 0)` in any metric.
+
+    Examples:
+        >>> aj.sets.NonNegative().project(jnp.array([-1.0, 2.0]))
+        Array([0., 2.], dtype=float32)
+    """
 
     def __init__(self) -> None:
         super().__init__(0.0, None)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -10,16 +10,60 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from adagrad_jax._checks import check_number, is_concrete
+from adagrad_jax._arguments import Axis, check_entries, for_each_leaf
+from adagrad_jax._checks import is_concrete
 from adagrad_jax._trees import PyTree, pytree_dataclass
-from adagrad_jax._vectors import Leaves, cut, dot, largest, size
-from adagrad_jax.sets.base import Axis, ConvexSet
+from adagrad_jax._vectors import Leaves, dot, largest, size, total
+from adagrad_jax.sets._evaluate import Tolerance
+from adagrad_jax.sets._sizes import store_per_vector
+from adagrad_jax.sets.base import ConvexSet
 
 
-def is_negligible(rest: Leaves, whole: Leaves) -> Array:
-    """Whether `rest`, left over from a computation on `whole`, is only rounding."""
-    eps = jnp.finfo(whole[0].dtype).eps
-    return largest(map(jnp.abs, rest)) <= 32 * eps * largest(map(jnp.abs, whole))
+def is_negligible(rest: Leaves, terms: Leaves) -> Array:
+    """Whether each entry of `rest` is only the rounding of terms of the given size."""
+    eps = jnp.finfo(terms[0].dtype).eps
+    pairs = zip(rest, terms, strict=True)
+    return largest(jnp.abs(r) - 32 * eps * jnp.abs(term) for r, term in pairs) <= 0
+
+
+def corrected(y: Array, move: Array) -> Array:
+    """`y - move`, but exactly zero where only rounding is left. The derivative is unchanged."""
+    x = y - move
+    noise = jnp.abs(x) <= 8 * jnp.finfo(x.dtype).eps * jnp.abs(y)
+    return jnp.where(noise, x - lax.stop_gradient(x), x)
+
+
+def _equation(like: Leaves, normal: Leaves, offset: Array) -> tuple[Leaves, Array]:
+    """The normal, shaped like `like`, and the offset, scaled to a largest entry of 1."""
+    scale = lax.stop_gradient(largest(map(jnp.abs, normal)))
+    return [
+        a / scale + jnp.zeros_like(x) for a, x in zip(normal, like, strict=True)
+    ], offset / scale
+
+
+def _onto_plane(ys: Leaves, metric: Leaves, normal: Leaves, offset: Array) -> tuple[Leaves, Array]:
+    """The projection on the plane, and whether `ys` lay on or below it."""
+    normal, offset = _equation(ys, normal, offset)
+    path = [a / b for a, b in zip(normal, metric, strict=True)]
+    slope, excess = dot(normal, path), dot(normal, ys) - offset
+    ys = [y - excess / slope * p for y, p in zip(ys, path, strict=True)]
+    t = (dot(normal, ys) - offset) / slope  # what cancellation left of the first pass
+    return [corrected(y, t * p) for y, p in zip(ys, path, strict=True)], excess <= 0
+
+
+def _excess(xs: Leaves, tol: Tolerance, normal: Leaves, offset: Array) -> tuple[Array, Array]:
+    """How far `xs` lies above the plane, and how much of that is allowed."""
+    normal, offset = _equation(xs, normal, offset)
+    terms = [a * x for a, x in zip(normal, xs, strict=True)]
+    return total(terms) - offset, total(tol.relative * jnp.abs(term) for term in terms)
+
+
+def _along_normal(directions: Leaves, normal: Leaves, offset: Array) -> tuple[Array, Array]:
+    """The plane's support function, and the multiple of the normal in `directions`."""
+    normal, offset = _equation(directions, normal, offset)
+    multiple = dot(normal, directions) / dot(normal, normal)
+    rest = [d - multiple * a for d, a in zip(directions, normal, strict=True)]
+    return jnp.where(is_negligible(rest, directions), multiple * offset, jnp.inf), multiple
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,49 +72,29 @@ class _Plane(ConvexSet):
     offset: ArrayLike
     axis: Axis = dataclasses.field(default=None, kw_only=True)
 
+    _entrywise: ClassVar = {"normal": 0.0}
+    _per_vector: ClassVar = ("offset",)
+
     def __post_init__(self) -> None:
-        check_number("offset", self.offset, math.isfinite, "choose a finite value")
-        if is_concrete(self.normal):
-            entries = [np.asarray(leaf, float) for leaf in jax.tree.leaves(self.normal)]
-            if not (any(a.any() for a in entries) and all(np.isfinite(a).all() for a in entries)):
-                raise ValueError("`normal` must be finite and not all zero.")
-
-    def equation(self, like: Leaves) -> tuple[Leaves, Array]:
-        """The normal, shaped like `like`, and the offset, scaled to a largest entry of 1."""
-        dtype = like[0].dtype
-        parts = [jnp.asarray(leaf, dtype) for leaf in jax.tree.leaves(self.normal)]
-        if all(part.ndim == 0 for part in parts) and len(parts) == size(like) > len(like):
-            parts = [jnp.stack(parts)]
-        if len(parts) == 1 and parts[0].shape == (size(like),):
-            parts = cut(parts[0], like)
-        elif len(parts) == 1 and parts[0].ndim == 0:
-            parts *= len(like)
-        shapes, wanted = [part.shape for part in parts], [leaf.shape for leaf in like]
-        if len(parts) != len(like) or any(
-            a not in ((), b) for a, b in zip(shapes, wanted, strict=True)
+        store_per_vector(self, "offset")
+        check_entries("offset", self.offset, np.isfinite, "choose a finite value")
+        check_entries("normal", self.normal, np.isfinite, "it must be finite and not all zero")
+        if is_concrete(self.normal) and not any(
+            map(np.any, jax.device_get(jax.tree.leaves(self.normal)))
         ):
-            raise ValueError(f"`normal` has shapes {shapes}, but the point has shapes {wanted}.")
-        scale = lax.stop_gradient(largest(map(jnp.abs, parts)))
-        normal = [a / scale + jnp.zeros_like(leaf) for a, leaf in zip(parts, like, strict=True)]
-        return normal, jnp.asarray(self.offset, dtype) / scale
+            raise ValueError("`normal` must be finite and not all zero.")
 
-    def _onto_plane(self, ys: Leaves, metric: Leaves) -> tuple[Leaves, Array]:
-        """The projection on the plane, and whether `ys` lay on or below it."""
-        normal, offset = self.equation(ys)
-        path = [a / b for a, b in zip(normal, metric, strict=True)]
-        slope = dot(normal, path)
-        below = dot(normal, ys) <= offset
-        for _ in range(2):  # the second pass removes what cancellation left of the first
-            t = (dot(normal, ys) - offset) / slope
-            ys = [y - t * p for y, p in zip(ys, path, strict=True)]
-        return ys, below
-
-    def _along_normal(self, directions: Leaves) -> tuple[Array, Array]:
-        """The plane's support function, and the multiple of the normal in `directions`."""
-        normal, offset = self.equation(directions)
-        multiple = dot(normal, directions) / dot(normal, normal)
-        rest = [d - multiple * a for d, a in zip(directions, normal, strict=True)]
-        return jnp.where(is_negligible(rest, directions), multiple * offset, jnp.inf), multiple
+    def equation(self, like: Leaves) -> tuple[Leaves, Array]:  # OLD
+        """The normal, shaped like `like`, and the offset."""
+        normal = (
+            self.normal
+            if len(jax.tree.leaves(self.normal)) == 1
+            or np.isscalar(jax.tree.leaves(self.normal)[0])
+            else jax.tree.leaves(self.normal)
+        )
+        normal = jax.tree.leaves(normal)[0] if len(jax.tree.leaves(normal)) == 1 else normal
+        parts = [jnp.asarray(a, like[0].dtype) for a in for_each_leaf("normal", normal, like, None)]
+        return _equation(like, parts, jnp.asarray(self.offset, like[0].dtype))
 
 
 @pytree_dataclass("axis")
@@ -80,36 +104,58 @@ class Hyperplane(_Plane):
     In the metric b, y projects to `y - t * normal / b`, with t such that the equation holds.
 
     Args:
-        normal: A tree like the point, one flat vector, or a number that stands for every entry.
-        offset: A number.
-        axis: See `ConvexSet`.
+        normal: A number, an array that broadcasts to each leaf, a tree prefix of those, or one flat
+            vector. It is zero on a leaf that the prefix leaves out.
+        offset: A number. With an `axis`, there may be one for each vector.
+        axis: None for the whole tree, or the axis of the vectors that each meet the equation.
 
     Examples:
         >>> aj.sets.Hyperplane(normal=1.0, offset=0.0).project(jnp.array([1.0, 3.0]))
         Array([-1.,  1.], dtype=float32)
     """
 
-    def _project_leaves(self, ys: Leaves, metric: Leaves) -> Leaves:
-        return self._onto_plane(ys, metric)[0]
+    def _project(self, ys: Leaves, metric: Leaves, normal: Leaves, offset: Array) -> Leaves:
+        return _onto_plane(ys, metric, normal, offset)[0]
 
-    def _support_leaves(self, directions: Leaves) -> Array:
-        return self._along_normal(directions)[0]
+    def _contains(self, xs: Leaves, tol: Tolerance, normal: Leaves, offset: Array) -> Array:
+        excess, allowed = _excess(xs, tol, normal, offset)
+        return jnp.abs(excess) <= allowed
 
-    def _diameters_leaves(self, like: Leaves) -> tuple[Any, Any]:
+    def _support(self, directions: Leaves, normal: Leaves, offset: Array) -> Array:
+        return _along_normal(directions, normal, offset)[0]
+
+    def _diameters(self, like: Leaves, **_: object) -> tuple[float, float]:
         return (math.inf, math.inf) if size(like) > 1 else (0, 0)
 
 
 @pytree_dataclass("axis")
 class Halfspace(_Plane):
-    """The set `<normal, x> <= offset`. The arguments are those of `Hyperplane`."""
+    """The set `<normal, x> <= offset`.
 
-    def _project_leaves(self, ys: Leaves, metric: Leaves) -> Leaves:
-        xs, below = self._onto_plane(ys, metric)
+    In the metric b, y projects to `y - t * normal / b`, with the least t >= 0 that reaches the set.
+
+    Args:
+        normal: A number, an array that broadcasts to each leaf, a tree prefix of those, or one flat
+            vector. It is zero on a leaf that the prefix leaves out.
+        offset: A number. With an `axis`, there may be one for each vector.
+        axis: None for the whole tree, or the axis of the vectors that each meet the inequality.
+
+    Examples:
+        >>> aj.sets.Halfspace(normal=1.0, offset=2.0).project(jnp.array([1.0, 3.0]))
+        Array([0., 2.], dtype=float32)
+    """
+
+    def _project(self, ys: Leaves, metric: Leaves, normal: Leaves, offset: Array) -> Leaves:
+        xs, below = _onto_plane(ys, metric, normal, offset)
         return [jnp.where(below, y, x) for y, x in zip(ys, xs, strict=True)]
 
-    def _support_leaves(self, directions: Leaves) -> Array:
-        value, multiple = self._along_normal(directions)
+    def _contains(self, xs: Leaves, tol: Tolerance, normal: Leaves, offset: Array) -> Array:
+        excess, allowed = _excess(xs, tol, normal, offset)
+        return excess <= allowed
+
+    def _support(self, directions: Leaves, normal: Leaves, offset: Array) -> Array:
+        value, multiple = _along_normal(directions, normal, offset)
         return jnp.where(multiple < 0, jnp.inf, value)
 
-    def _diameters_leaves(self, like: Leaves) -> tuple[Any, Any]:
+    def _diameters(self, like: Leaves, **_: object) -> tuple[float, float]:
         return math.inf, math.inf

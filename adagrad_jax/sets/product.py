@@ -2,10 +2,11 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-from adagrad_jax._numerics import is_inexact
+from adagrad_jax._numerics import is_inexact, scalar_dtype
 from adagrad_jax._trees import Part, Path, PyTree, by_path, describe, split
 from adagrad_jax.sets.base import Bounds, ConvexSet, Diameters, combine
 from adagrad_jax.sets.box import Box
@@ -13,6 +14,7 @@ from adagrad_jax.sets.box import Box
 _FREE = Box(None, None)
 
 
+@jax.tree_util.register_pytree_node_class
 class Product(ConvexSet):
     """A set for each of some subtrees; the rest of the tree is free.
 
@@ -32,7 +34,7 @@ class Product(ConvexSet):
     def __init__(self, sets: PyTree) -> None:
         self.sets: dict[Path, ConvexSet] = {}
         for path, entry in by_path(sets, lambda node: isinstance(node, ConvexSet)).items():
-            if isinstance(entry, Product):
+            if type(entry) is Product:
                 self.sets.update({path + rest: inner for rest, inner in entry.sets.items()})
             elif isinstance(entry, ConvexSet):
                 self.sets[path] = entry
@@ -49,6 +51,15 @@ class Product(ConvexSet):
         product.sets = sets
         return product
 
+    def tree_flatten(self) -> tuple[Any, Any]:
+        """The sets, and their paths."""
+        return list(self.sets.values()), tuple(self.sets)
+
+    @classmethod
+    def tree_unflatten(cls, paths: Any, sets: Any) -> "Product":
+        """The inverse of `tree_flatten`."""
+        return cls.from_paths(dict(zip(paths, sets, strict=True)))
+
     def __repr__(self) -> str:
         return f"Product({ {describe(path): s for path, s in self.sets.items()} })"
 
@@ -60,6 +71,11 @@ class Product(ConvexSet):
         # Beside floating-point leaves, a lone integer leaf is not part of any set.
         parts = self.parts(tree)[0]
         return [(p.value or _FREE, p.subtree) for p in parts if p.value or is_inexact(p.subtree)]
+
+    def check(self, point: PyTree) -> None:
+        """Raises if a set cannot hold its subtree."""
+        for the_set, part in self._factors(point):
+            the_set.check(part)
 
     def project(self, point: PyTree, metric: PyTree = None) -> PyTree:
         """Projects each subtree on its own set."""
@@ -76,7 +92,8 @@ class Product(ConvexSet):
 
     def support(self, direction: PyTree) -> Array:
         """The sum of the parts' support functions."""
-        return jnp.asarray(sum((s.support(part) for s, part in self._factors(direction)), 0.0))
+        dtype, factors = scalar_dtype(direction), self._factors(direction)
+        return jnp.array([s.support(part).astype(dtype) for s, part in factors], dtype).sum()
 
     def diameters(self, like: PyTree) -> Diameters:
         """The diameters of the whole; infinite if any part is free."""

@@ -1,26 +1,36 @@
-"""Sets that fix or bound a sum: the simplex, the capped simplex and the L1 ball."""
+"""Sets that fix or bound a sum: the simplex and the L1 ball."""
 
 import dataclasses
 import math
-from typing import Any
+from typing import ClassVar
 
-import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from adagrad_jax import _vectors
-from adagrad_jax._checks import check_number, is_concrete
-from adagrad_jax._trees import PyTree, is_none, pytree_dataclass
+from adagrad_jax._arguments import (
+    Axis,
+)
+from adagrad_jax._trees import PyTree, pytree_dataclass
 from adagrad_jax._vectors import Leaves, largest
-from adagrad_jax.sets._threshold import bracket, threshold
-from adagrad_jax.sets.ball import check_radius, scaled_support
-from adagrad_jax.sets.base import Axis, Bounds, ConvexSet
+from adagrad_jax.sets._evaluate import Tolerance
+from adagrad_jax.sets._sizes import (
+    ball_support,
+    check_ball,
+    check_total,
+    from_center,
+    into_ball,
+    nan_if_negative,
+)
+from adagrad_jax.sets._threshold import threshold
+from adagrad_jax.sets.base import ConvexSet
 
 
-def _check_amount(name: str, value: ArrayLike) -> None:
-    remedy = "the set is empty unless it is finite and at least 0"
-    check_number(name, value, lambda v: 0 <= v < math.inf, remedy)
+def on_simplex(xs: Leaves, tol: Tolerance, total: Array) -> Array:
+    """Whether the sum, and the mass below zero, are within tolerance."""
+    below_zero = _vectors.total(jnp.maximum(-x, 0) for x in xs)
+    return jnp.maximum(below_zero, jnp.abs(_vectors.total(xs) - total)) <= tol.relative * total
 
 
 @pytree_dataclass("axis")
@@ -30,35 +40,52 @@ class Simplex(ConvexSet):
 
     In the metric b, y projects to `max(y - t / b, 0)`, with t such that the sum is right.
 
+    Args:
+        total: A number. With an `axis`, there may be one for each vector.
+        axis: None for the whole tree, or the axis of the vectors that are each on a simplex.
+
     Examples:
         >>> y = jnp.array([1.0, 1.0])
         >>> aj.sets.Simplex().project(y, metric=jnp.array([3.0, 1.0]))
         Array([0.75, 0.25], dtype=float32)
+        >>> aj.sets.Simplex(jnp.array([1.0, 4.0]), axis=-1).project(jnp.zeros((2, 2)))
+        Array([[0.5, 0.5],
+               [2. , 2. ]], dtype=float32)
     """
 
     total: ArrayLike = 1.0
     axis: Axis = dataclasses.field(default=None, kw_only=True)
 
+    _per_vector: ClassVar = ("total",)
+
     def __post_init__(self) -> None:
-        _check_amount("total", self.total)
+        check_total(self, self.total)
 
-    def _project_leaves(self, ys: Leaves, metric: Leaves) -> Leaves:
-        return threshold(ys, metric, jnp.asarray(self.total, ys[0].dtype), None, False)[0]
+    def _project(self, ys: Leaves, metric: Leaves, total: Array) -> Leaves:
+        return threshold(ys, metric, nan_if_negative(total), None, False)[0]
 
-    def _support_leaves(self, directions: Leaves) -> Array:
-        return jnp.asarray(self.total, directions[0].dtype) * largest(directions)
+    def _contains(self, xs: Leaves, tol: Tolerance, total: Array) -> Array:
+        return on_simplex(xs, tol, total)
 
-    def diameters_vector(self, size: int) -> tuple[Any, Any]:
-        """The distances between two vertices."""
-        return (math.sqrt(2) * self.total, self.total) if size > 1 else (0, 0)
+    def _support(self, directions: Leaves, total: Array) -> Array:
+        return nan_if_negative(total) * largest(directions)
+
+    def _diameters(self, like: Leaves, total: Array) -> tuple[ArrayLike, ArrayLike]:
+        return (math.sqrt(2) * total, total) if _vectors.size(like) > 1 else (0, 0)
 
 
 @pytree_dataclass("axis")
 @dataclasses.dataclass(frozen=True)
 class L1Ball(ConvexSet):
-    """The set `||x||_1 <= radius`.
+    """The set `||x - center||_1 <= radius`.
 
-    A point outside keeps its signs, and its magnitudes are projected on the simplex.
+    A point outside keeps the signs of its offsets from the centre, and their magnitudes are
+    projected on the simplex.
+
+    Args:
+        radius: A number, possibly infinite. With an `axis`, there may be one for each vector.
+        center: An array that broadcasts to each leaf, or a tree prefix of those. None is zero.
+        axis: None for the whole tree, or the axis of the vectors that are each in a ball.
 
     Examples:
         >>> aj.sets.L1Ball().project(jnp.array([-3.0, 1.0]))
@@ -66,77 +93,34 @@ class L1Ball(ConvexSet):
     """
 
     radius: ArrayLike = 1.0
+    center: PyTree = dataclasses.field(default=None, kw_only=True)
     axis: Axis = dataclasses.field(default=None, kw_only=True)
 
-    def __post_init__(self) -> None:
-        check_radius(self.radius)
-
-    def _project_leaves(self, ys: Leaves, metric: Leaves) -> Leaves:
-        radius = jnp.asarray(self.radius, ys[0].dtype)
-        sizes, t = threshold([jnp.abs(y) for y in ys], metric, radius, None, True)
-        return [
-            jnp.where(t == 0, y, jnp.where(y < 0, -size, size))
-            for y, size in zip(ys, sizes, strict=True)
-        ]
-
-    def _support_leaves(self, directions: Leaves) -> Array:
-        return scaled_support(self.radius, largest(map(jnp.abs, directions)))
-
-    def diameters_vector(self, size: int) -> tuple[Any, Any]:
-        """Twice the radius, in both norms."""
-        return 2 * self.radius, 2 * self.radius
-
-
-@pytree_dataclass("axis")
-@dataclasses.dataclass(frozen=True)
-class CappedSimplex(ConvexSet):
-    """The set `0 <= x <= cap, sum(x) = total`: the relaxation of choosing `total / cap` items.
-
-    In the metric b, y projects to `clip(y - t / b, 0, cap)`, with t such that the sum is right.
-
-    Examples:
-        >>> aj.sets.CappedSimplex(total=2.0).project(jnp.array([9.0, 1.0, 1.0]))
-        Array([1. , 0.5, 0.5], dtype=float32)
-    """
-
-    total: ArrayLike = 1.0
-    cap: ArrayLike = 1.0
-    axis: Axis = dataclasses.field(default=None, kw_only=True)
+    _entrywise: ClassVar = {"center": 0.0}
+    _per_vector: ClassVar = ("radius",)
 
     def __post_init__(self) -> None:
-        _check_amount("total", self.total)
-        _check_amount("cap", self.cap)
+        check_ball(self, self.radius, self.center)
 
-    def _check_size(self, size: int) -> None:
-        if is_concrete(self) and float(self.total) > size * float(self.cap) * (1 + 1e-7):  # type: ignore[arg-type]
-            raise ValueError(
-                f"{size} entries of at most {self.cap} cannot sum to {self.total}, so the set is "
-                "empty. Raise `cap` or lower `total`."
-            )
+    def _project(
+        self, ys: Leaves, metric: Leaves, radius: Array, center: Leaves | None = None
+    ) -> Leaves:
+        zs = from_center(ys, center)
+        sizes, t = threshold([jnp.abs(z) for z in zs], metric, nan_if_negative(radius), None, True)
+        offsets = [jnp.where(z < 0, -size, size) for z, size in zip(zs, sizes, strict=True)]
+        return into_ball(t != 0, offsets, center, ys)
 
-    def bounds(self, like: PyTree) -> Bounds:
-        """Zero and the cap, for each leaf."""
-        return [(0.0, self.cap) for _ in jax.tree.leaves(like, is_none)]
+    def _contains(
+        self, xs: Leaves, tol: Tolerance, radius: Array, center: Leaves | None = None
+    ) -> Array:
+        zs = from_center(xs, center)
+        if center is not None:  # an entry at its centre has not been rounded
+            pairs = zip(xs, zs, strict=True)
+            zs = [jnp.maximum(jnp.abs(z) - tol.spacing * jnp.abs(x), 0) for x, z in pairs]
+        return _vectors.total(map(jnp.abs, zs)) <= radius * (1 + tol.relative)
 
-    def _amounts(self, like: Leaves) -> tuple[Array, Array]:
-        return jnp.asarray(self.total, like[0].dtype), jnp.asarray(self.cap, like[0].dtype)
+    def _support(self, directions: Leaves, radius: Array, center: Leaves | None = None) -> Array:
+        return ball_support(directions, largest(map(jnp.abs, directions)), radius, center)
 
-    def _project_leaves(self, ys: Leaves, metric: Leaves) -> Leaves:
-        return threshold(ys, metric, *self._amounts(ys), False)[0]
-
-    def _support_leaves(self, directions: Leaves) -> Array:
-        # By duality it is the least, over t, of `total * t + cap * sum(max(d - t, 0))`.
-        total, cap = self._amounts(directions)
-        fixed, (fixed_total, fixed_cap) = lax.stop_gradient((directions, (total, cap)))
-
-        def probe(t: Array) -> tuple[Array, Array]:
-            count = _vectors.total(d > t for d in fixed).astype(t.dtype)
-            return fixed_cap * count - fixed_total, t
-
-        _, t = bracket(probe, -largest(-d for d in fixed), largest(fixed))
-        return total * t + cap * _vectors.total(jnp.maximum(d - t, 0) for d in directions)
-
-    def diameters_vector(self, size: int) -> tuple[Any, Any]:
-        """The distances between a vertex and its reverse, which is the farthest from it."""
-        vertex = jnp.clip(self.total - self.cap * jnp.arange(size, dtype=float), 0, self.cap)
-        return _vectors.norm([vertex - vertex[::-1]]), vertex[0] - vertex[-1]
+    def _diameters(self, like: Leaves, radius: Array, **_: Leaves) -> tuple[Array, Array]:
+        return 2 * radius, 2 * radius

@@ -335,7 +335,7 @@ def test_empty_and_integer_leaves_pass_through(name):
         (lambda: sets.CappedSimplex(3.0).project(jnp.ones(2)), "empty"),
         (lambda: sets.Affine([[1, 1], [2, 2]], [1, 3]), "empty"),
         (lambda: sets.Hyperplane(jnp.zeros(2), 1.0), "not all zero"),
-        (lambda: sets.Hyperplane(jnp.ones(3), 1.0).project(jnp.ones(2)), "shapes"),
+        (lambda: sets.Hyperplane(jnp.ones(3), 1.0).project(jnp.ones(2)), "broadcast"),
         (lambda: sets.Affine(MATRIX, OFFSET).project(jnp.ones(2)), "columns"),
         (lambda: sets.Box(jnp.zeros((2, 2)), 1.0).project(jnp.ones(2)), "broadcast"),
         (lambda: sets.Simplex().project(jnp.ones(2), jnp.ones(3)), "broadcast"),
