@@ -97,8 +97,15 @@ def on_a9a(report, path):
         )
 
 
-def lbfgs_gradients(problem):
-    """How many gradients SciPy's L-BFGS needs for a relative gap of 1e-6."""
+# Dense BFGS keeps an n x n matrix, as full-matrix AdaGrad does.
+SCIPY = {
+    "BFGS (SciPy)": {"method": "BFGS", "options": {"gtol": 0, "maxiter": 5000}},
+    "L-BFGS (SciPy)": {"method": "L-BFGS-B", "options": {"ftol": 0, "gtol": 0, "maxiter": 5000}},
+}
+
+
+def scipy_gradients(problem, settings):
+    """How many gradients a method of SciPy's needs for a relative gap of 1e-6."""
     (a, b), least, gaps = problem.data, problem.optimum().lower, []
 
     def objective(x):
@@ -106,10 +113,7 @@ def lbfgs_gradients(problem):
         gaps.append(residual @ residual / 2 - least)
         return gaps[-1], a.T @ residual
 
-    options = {"ftol": 0, "gtol": 0, "maxiter": 5000}
-    scipy.optimize.minimize(
-        objective, np.zeros(a.shape[1]), method="L-BFGS-B", jac=True, options=options
-    )
+    scipy.optimize.minimize(objective, np.zeros(a.shape[1]), jac=True, **settings)
     return min(np.flatnonzero(np.array(gaps) < 1e-6 * gaps[0]) + 1, default=np.inf)
 
 
@@ -123,9 +127,10 @@ def gradient_budgets(report):
             outcome = experiment[panel, label]
             solved = outcome.by_seed("relative_gap") < 1e-6
             counts[label, panel] = [min(outcome.steps[row], default=np.inf) for row in solved]
-        problems = map(experiment.config.panels[panel].prepare(), range(1000, 1010))
-        counts["L-BFGS (SciPy)", panel] = [lbfgs_gradients(problem) for problem in problems]
-    for label in [*budgets, "L-BFGS (SciPy)"]:
+        problems = list(map(experiment.config.panels[panel].prepare(), range(1000, 1010)))
+        for label, settings in SCIPY.items():
+            counts[label, panel] = [scipy_gradients(problem, settings) for problem in problems]
+    for label in [*budgets, *SCIPY]:
         cells = {}
         for panel in panels:
             least, median, most = np.percentile(counts[label, panel], [0, 50, 100], method="higher")
