@@ -1,16 +1,29 @@
-"""Gradients of unmodified models that are row-sparse wherever a leaf is only looked up."""
+"""Gradients of unmodified models that are row-sparse wherever a leaf is only looked up.
+
+JAX differentiates the function. Its program is then run with each table's gradient held as ids and
+rows, so no rule of differentiation is restated here, and custom ones hold.
+"""
 
 import functools
+import math
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from adagrad_jax._numerics import is_inexact
-from adagrad_jax._trees import PyTree, by_path, describe, flatten, is_none, select
-from adagrad_jax.sparse._lookups import Survey, run
+from adagrad_jax._sharding import varying, varying_axes
+from adagrad_jax._trees import Path, PyTree, by_path, describe, flatten, nodes_of_type, select
+from adagrad_jax.sparse._entries import Entries
+from adagrad_jax.sparse._evaluate import run
+from adagrad_jax.sparse._jaxprs import Program, shape_of
+from adagrad_jax.sparse._linear import Form
+from adagrad_jax.sparse._plan import Plan
+from adagrad_jax.sparse._rowwise import View
+from adagrad_jax.sparse._survey import LARGE, Survey
 from adagrad_jax.sparse.rows import RowSparse
 
 
@@ -19,16 +32,19 @@ def value_and_grad(
 ) -> Callable[..., tuple[Any, PyTree]]:
     """`jax.value_and_grad` in the first argument, with `RowSparse` gradients for tables.
 
-    A table is a leaf that `fun` only reads whole rows of: through `table[ids]`, `jnp.take` or a
-    Flax `Embed`, also under `jit`, `vmap` and `remat`. Every other leaf gets its dense gradient.
-    Either way the values are those of `jax.grad`. Call the result under `jax.jit`: it traces `fun`.
+    A table is a leaf whose gradient flows only through lookups of its rows, such as `table[ids]`,
+    `jnp.take`, a Flax `Embed`, `table[ids, :16]` or `tables[field, ids]`. Row-wise operations may
+    come first, and the lookup may be inside `scan`, `cond`, `vmap`, `remat` or `shard_map`. Every
+    other leaf gets its dense gradient. Either way the values are those of `jax.grad`. Call the
+    result under `jax.jit`: it traces `fun`.
 
     Args:
-        fun: A function of parameters, or of an `nnx.Module`, and any further arguments.
+        fun: A function of parameters, of an `nnx.Module` or of an Equinox model, and of any further
+            arguments.
         has_aux: Whether `fun` returns `(value, aux)`.
         tables: Which leaves are tables: a tree prefix of booleans, or a function from the
-            parameters to one. If one of them is used in another way, an error says how.
-            None finds the tables.
+            parameters to one. If one of them is used in another way, an error says how. None finds
+            the tables, and warns if a large leaf that is looked up gets a dense gradient.
 
     Examples:
         >>> loss = lambda table, ids: table[ids].sum()
@@ -83,50 +99,90 @@ def _of_module(fun: Callable[[Any], Any], module: Any, tables: Any) -> tuple[Any
     return (value, aux), grads
 
 
-def _choose(survey: Survey, params: PyTree, tables: Any) -> set[int]:
-    """The positions, among the leaves of `params`, of those that get sparse gradients."""
-    leaves = {path: leaf for path, leaf in by_path(params).items() if leaf is not None}
-    floats = {i for i, leaf in enumerate(leaves.values()) if is_inexact(leaf) and jnp.ndim(leaf)}
-    if tables is None:
-        return ({lookup.table for lookup in survey.lookups} & floats) - survey.other_uses.keys()
-    flags = zip(select(tables, params, "tables"), jax.tree.leaves(params, is_none), strict=True)
-    chosen = {i for i, flag in enumerate(f for f, leaf in flags if leaf is not None) if flag}
-    for i in sorted(chosen):
-        if i in survey.other_uses or i not in floats:
-            use = survey.other_uses.get(i)
-            cause = f"`{use}` uses it" if use else "it is not a floating-point array with rows"
+def _floats(params: PyTree) -> tuple[dict[Path, Any], dict[Path, Any]]:
+    """The leaves to differentiate, and the gradient of each of the others."""
+    equinox = sys.modules.get("equinox")
+    # Equinox keeps settings among the leaves, and differentiates only floating-point arrays.
+    filtered = equinox is not None and bool(nodes_of_type(params, equinox.Module))
+    numeric = jax.Array | np.ndarray | np.generic
+    floats, blanks = {}, {}
+    for path, leaf in by_path(params).items():
+        is_number = isinstance(leaf, numeric if filtered else numeric | int | float | complex)
+        if is_number and jnp.issubdtype(jax.typeof(leaf).dtype, jnp.inexact):
+            floats[path] = leaf
+        else:
+            counts = is_number and not filtered
+            blanks[path] = np.zeros(jnp.shape(leaf), jax.dtypes.float0) if counts else None
+    return floats, blanks
+
+
+def _choose(plan: Plan, paths: list[Path], named: set[Path] | None) -> list[Form]:
+    """The form of the gradient of each input."""
+    program, survey = plan.program, Survey(plan.program)
+    chosen: list[Form] = []
+    for i, (path, form) in enumerate(zip(paths, plan.forms(program.outputs[1:]), strict=False)):
+        shape = shape_of(program.inputs[i])
+        is_table = i in survey.looked_up if named is None else path in named
+        possible = form is not None and bool(shape) and form < max(len(shape), 2)
+        chosen.append(form if is_table and possible else None)
+        if possible or not is_table:
+            continue
+        cause = survey.other_uses.get(i, "its gradient does not come from lookups of rows alone")
+        if named is not None:
             raise ValueError(
-                f"{describe(list(leaves)[i])} is named in `tables`, but {cause}, so its gradient "
-                "is not row-sparse. Leave it out of `tables` to get its dense gradient."
+                f"{describe(path)} is named in `tables`, but {cause}, so its gradient is not "
+                "row-sparse. Leave it out of `tables` to get its dense gradient."
+            )
+        if math.prod(shape[:-1] or shape) >= LARGE:
+            warnings.warn(
+                f"{describe(path)} is looked up, but {cause}, so each step costs the whole table "
+                f"of shape {shape}. If that is meant, name the other tables in `tables=`.",
+                stacklevel=4,
             )
     return chosen
 
 
 def _of_tree(fun: Callable[[Any], Any], params: PyTree, tables: Any) -> tuple[Any, PyTree]:
-    leaves, structure = flatten(params, is_leaf=None)
-    traced, shapes = jax.make_jaxpr(fun, return_shape=True)(params)
-    survey = Survey(traced.jaxpr)
-    sparse = _choose(survey, params, tables)
-    lookups = [lookup for lookup in survey.lookups if lookup.table in sparse]
+    leaves, structure = by_path(params), flatten(params)[1]
+    floats, grads = _floats(params)
+    named = None
+    if tables is not None:
+        flags = zip(leaves.items(), select(tables, params, "tables"), strict=True)
+        named = {path for (path, leaf), flag in flags if flag and leaf is not None}
+        for path in named - floats.keys():
+            if grads[path] is not None:
+                raise ValueError(
+                    f"{describe(path)} is named in `tables`, but it is not a floating-point array. "
+                    "Leave it out of `tables`."
+                )
+    aux_leaves: list[Any] = []
+    aux_structure: Any = None
 
-    def probed(dense: dict[int, Any], probes: dict[int, Any]) -> tuple[Any, Any]:
-        args = [dense.get(i, leaf) for i, leaf in enumerate(leaves)]
-        results, ids = run(traced.jaxpr, traced.consts, args, survey.plan, probes)
-        value, aux = jax.tree.unflatten(jax.tree.structure(shapes), results)
-        return value, (aux, ids)
+    def of_floats(values: list[Any]) -> tuple[Any, dict[int, Any]]:
+        nonlocal aux_structure
+        given = leaves | dict(zip(floats, values, strict=True))
+        value, aux = fun(structure.unflatten(given.values()))
+        aux_leaves[:], aux_structure = flatten(aux)
+        return value, {i: x for i, x in enumerate(aux_leaves) if isinstance(x, jax.Array)}
 
-    (value, (aux, ids)), (grads, cotangents) = jax.value_and_grad(
-        probed, argnums=(0, 1), has_aux=True, allow_int=True
-    )(
-        {i: leaf for i, leaf in enumerate(leaves) if i not in sparse},
-        {lookup.index: lookup.probe() for lookup in lookups},
-    )
-    for i in sparse:
-        table, own = leaves[i], [lookup for lookup in lookups if lookup.table == i]
-        no_rows = jnp.zeros((0, *table.shape[1:]), table.dtype)
-        grads[i] = RowSparse(
-            jnp.concatenate([jnp.zeros(0, jnp.int32), *(ids[lookup.index] for lookup in own)]),
-            jnp.concatenate([no_rows, *(k.rows(cotangents[k.index], table) for k in own)]),
-            len(table),
-        )
-    return (value, aux), structure.unflatten(grads[i] for i in range(len(leaves)))
+    def differentiate(*values: Any) -> tuple[Any, ...]:
+        (value, arrays), gradients = jax.value_and_grad(of_floats, has_aux=True)(list(values))
+        return value, *gradients, *arrays.values()
+
+    program = Program(jax.make_jaxpr(differentiate)(*floats.values()))
+    plan = Plan(program, [None] * len(floats))
+    forms = _choose(plan, list(floats), named)
+    wanted = [None, *forms] + [None] * (len(program.outputs) - len(forms) - 1)
+    plan.require([form is not None for form in wanted])
+    inputs = [View(x, form is not None) for x, form in zip(floats.values(), forms, strict=True)]
+    value, *results = run(plan, inputs, wanted)
+
+    for path, atom, result in zip(floats, program.outputs[1:], results, strict=False):
+        if isinstance(result, Entries):
+            rows = varying(result.without_padding(shape_of(atom)), varying_axes(atom.aval))
+            result = RowSparse(result.ids, rows, shape_of(atom)[: result.depth(shape_of(atom))])
+        grads[path] = result if isinstance(result, RowSparse) else jnp.asarray(result)
+    arrays = iter(results[len(floats) :])
+    aux = [jnp.asarray(next(arrays)) if isinstance(x, jax.Array) else x for x in aux_leaves]
+    gradient = structure.unflatten(grads[path] for path in leaves)
+    return (jnp.asarray(value), aux_structure.unflatten(aux)), gradient

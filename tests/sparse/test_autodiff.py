@@ -1,5 +1,8 @@
 """Row-sparse gradients have the dense gradient's values."""
 
+import re
+import warnings
+
 import chex
 import flax.linen as nn
 import jax
@@ -9,39 +12,120 @@ import optax
 import pytest
 from flax import nnx
 from flax.training.train_state import TrainState
+from jax import lax
 
 import adagrad_jax as aj
 from adagrad_jax.sparse import RowSparse, to_dense
 
-TABLE = jax.random.normal(jax.random.key(0), (20, 3))
-IDS = jnp.array([[3, 3, -1], [19, 25, -30], [0, 7, 3]])
+ROWS = 20_000
+TABLE = np.random.default_rng(0).normal(size=(20, 3)).astype("float32")
+IDS = jnp.array([[3, 3, -1], [19, ROWS + 5, -2 * ROWS], [0, 7, 3]])
+VALID = jnp.array([[3, 3, 0], [ROWS - 1, 0, 7]])
+FIELDS = jnp.array([1, 0, 1])
 
-LOOKUPS = {
+
+def table(*shape):
+    return np.random.default_rng(0).normal(size=shape).astype("float32")
+
+
+@jax.custom_vjp
+def clipped_lookup(t, ids):
+    return t[ids]
+
+
+clipped_lookup.defvjp(
+    lambda t, ids: (t[ids], (t, ids)),
+    lambda saved, g: (jnp.zeros_like(saved[0]).at[saved[1]].add(jnp.clip(g, -0.1, 0.1)), None),
+)
+
+
+@jax.custom_jvp
+def steep_lookup(t):
+    return t[VALID]
+
+
+steep_lookup.defjvp(lambda t, dt: (steep_lookup(*t), 3 * dt[0][VALID]))
+
+
+def recurrent(t, reverse=False):
+    def cell(h, ids):
+        return jnp.tanh(h * t[ids] + 1), h
+
+    return lax.scan(cell, t[VALID[0]], IDS, reverse=reverse, unroll=2)[1]
+
+
+def either(t, ids):
+    return lax.switch(ids[0] % 3, [lambda: t[ids], lambda: t[ids] * t[ids + 1], lambda: t[:3] * 0])
+
+
+ANY_RANK = {
     "index": lambda t: t[IDS],
-    "scalar": lambda t: t[IDS[0, 0]] + t[IDS[1, 1]],
+    "scalar": lambda t: t[IDS[0, 0]] + t[IDS[1, 1]] + t[2],
+    "vmap of scalars": lambda t: jax.vmap(jax.vmap(lambda i: t[i]), out_axes=1)(IDS),
+    "padding row": lambda t: t.at[0].set(0)[IDS],
+}
+LOOKUPS = ANY_RANK | {
     "unsigned": lambda t: t[jnp.array([1, 1, 200], jnp.uint8)],
     "no ids": lambda t: t[IDS[:0]].sum() + t[IDS].sum(),
-    "fill": lambda t: jnp.take(t, IDS, axis=0, fill_value=0),
-    "clip": lambda t: jnp.take(t, IDS, axis=0, mode="clip"),
-    "wrap": lambda t: jnp.take(t, IDS, axis=0, mode="wrap"),
-    "padded": lambda t: jnp.where((IDS >= 0).reshape(3, 3, *[1] * (t.ndim - 1)), t[IDS], 0),
-    "twice": lambda t: t[IDS] * t[IDS.T],
-    "jit": lambda t: jax.jit(lambda t, i: jnp.tanh(t[i]))(t, IDS),
-    "vmap": lambda t: jax.vmap(lambda i: t[i])(IDS),
-    "vmap of scalars": lambda t: jax.vmap(jax.vmap(lambda i: t[i]), out_axes=1)(IDS),
-    "remat": lambda t: jax.checkpoint(lambda t: jnp.tanh(jax.jit(lambda u: u[IDS])(t)))(t),
-    "cast": lambda t: t.astype(jnp.bfloat16)[jnp.array([1, 4])].astype(jnp.float32),
+    "modes": lambda t: sum(
+        jnp.take(t, IDS, axis=0, mode=mode, fill_value=fill)
+        for mode, fill in (("fill", 2), ("clip", None), ("wrap", None))
+    ),
+    "modes of a scaled table": lambda t: sum(
+        jnp.take(t / 3, IDS, axis=0, mode=mode, fill_value=fill)
+        for mode, fill in (("fill", 2), ("clip", None))
+    ),
+    "remat": lambda t: jax.checkpoint(lambda t: jnp.tanh(jax.jit(lambda u: u[IDS])(t)))(2 * t),
+    "cast": lambda t: t.astype(jnp.float16)[jnp.array([1, 4])].astype(jnp.float32),
     "returned by jit": lambda t: jax.jit(lambda t: (t, 1.0))(t)[0][IDS],
-    "frozen elsewhere": lambda t: t[IDS] * jax.lax.stop_gradient(t).sum(),
+    "frozen elsewhere": lambda t: t[IDS] * lax.stop_gradient(t)[5],
+    "frozen": lambda t: lax.stop_gradient(t)[IDS],
+    "scan": recurrent,
+    "reversed scan of a scaled table": lambda t: recurrent(t * 0.5, reverse=True),
+    "map in batches": lambda t: lax.map(lambda i: t[i], IDS.ravel(), batch_size=2),
+    "nested loops": lambda t: lax.map(jax.checkpoint(lambda i: lax.map(lambda j: t[j], i)), IDS),
+    "carried": lambda t: lax.fori_loop(
+        0, 3, lambda i, c: (c[0], c[1] * c[0][IDS[i]]), (t, jnp.ones((3, 8)))
+    )[1],
+    "cond": lambda t: lax.cond(IDS[0, 0] > 0, lambda t: t[IDS], lambda t: t[IDS] * t[IDS.T], t),
+    "switch in a scan": lambda t: lax.map(lambda ids: either(t, ids), IDS + jnp.arange(3)[:, None]),
+    "vmap of a switch": lambda t: jax.vmap(lambda ids: either(t, ids))(
+        IDS + jnp.arange(3)[:, None]
+    ),
+    "columns": lambda t: t[IDS, :2] * t[IDS, 3:5],
+    "columns first": lambda t: t[:, 1:3][IDS] + t[1:][IDS, :2],
+    "entries": lambda t: t[VALID, VALID % 5],
+    "range": lambda t: lax.dynamic_slice_in_dim(t, IDS[0, 0], 4) + t[IDS[0, 1]],
+    "masked": lambda t: jnp.where(jnp.arange(ROWS)[:, None] == 3, 0, t)[IDS],
+    "overwritten": lambda t: (t.at[3].set(jnp.arange(8.0)).at[:, 1].set(2) * jnp.arange(8))[IDS],
+    "squashed": lambda t: jnp.tanh(t)[VALID],
+    "normalised": lambda t: (t / jnp.linalg.norm(t, axis=1, keepdims=True))[VALID],
+    "custom_vjp": lambda t: clipped_lookup(t, VALID),
+    "custom_jvp": steep_lookup,
 }
+STACKED = {
+    "field and id": lambda t: t[FIELDS, IDS],
+    "field out of range": lambda t: t.at[FIELDS + 1, VALID].get(mode="fill", fill_value=0),
+    "vmap": lambda t: jax.vmap(lambda table, ids: table[ids])(t, IDS[:2]),
+    "every field": lambda t: t[:, VALID[0]],
+    "loop over fields": lambda t: t[0][IDS] * t[1][IDS.T] + t[FIELDS[0]][IDS],
+    "scan over fields": lambda t: lax.map(lambda pair: pair[0][pair[1]], (t, IDS[:2])),
+    "flattened": lambda t: t.reshape(-1, 8)[FIELDS * ROWS + VALID],
+    "padded, scaled and cut": lambda t: (3 * t.at[:, 0].set(0))[FIELDS, VALID, 2:],
+}
+CASES = [
+    *(pytest.param(f, (ROWS, 8), id=name) for name, f in LOOKUPS.items()),
+    *(pytest.param(f, (ROWS,), id=f"1d {name}") for name, f in ANY_RANK.items()),
+    *(pytest.param(f, (ROWS, 2, 4), id=f"3d {name}") for name, f in ANY_RANK.items()),
+    *(pytest.param(f, (2, ROWS, 8), id=f"stacked {name}") for name, f in STACKED.items()),
+]
 OTHER_USES = {
-    "tied": lambda t: t[IDS] @ t.T,
-    "scaled first": lambda t: (2 * t)[IDS],
-    "columns": lambda t: t[:, jnp.array([0, 1])],
-    "entries": lambda t: t[IDS, 1],
-    "scan": lambda t: jax.lax.scan(lambda c, i: (c, t[i]), 0, IDS)[1],
-    "dense under jit": lambda t: t[IDS] + jax.jit(jnp.sum)(t),
-    "batched tables": lambda t: jax.vmap(lambda row, i: row[i])(t, jnp.arange(20) % 3),
+    "dot_general": lambda t: t[IDS] @ t.T,
+    "reduce_sum": lambda t: t[IDS] + jax.jit(lambda t: jnp.sum(t**2))(t) / ROWS,
+    "cumsum": lambda t: jnp.cumsum(t, axis=0)[VALID] / ROWS,
+    "concatenate": lambda t: jnp.concatenate([t, t])[IDS],
+    "gather": lambda t: t[:, jnp.array([0, 1])],
+    "scan": lambda t: lax.scan(lambda t, i: (0.5 * t, t[i]), t, IDS)[1],
 }
 
 
@@ -49,33 +133,84 @@ def objective(lookup):
     return lambda table: jnp.sum(jnp.sin(lookup(table)))
 
 
-@pytest.mark.parametrize("name", LOOKUPS)
-@pytest.mark.parametrize(
-    "table", [TABLE, TABLE[:, 0], TABLE[..., None] * jnp.ones(2)], ids=["2d", "1d", "3d"]
-)
-def test_lookups_give_the_dense_values(name, table):
-    loss = objective(LOOKUPS[name])
-    value, grads = jax.jit(aj.sparse.value_and_grad(loss))(table)
-    assert isinstance(grads, RowSparse)
+@pytest.mark.parametrize(("lookup", "shape"), CASES)
+def test_lookups_give_the_dense_values_and_hold_nothing_of_the_tables_size(lookup, shape):
+    loss, t = objective(lookup), table(*shape)
+    compiled = jax.jit(aj.sparse.value_and_grad(loss)).lower(t).compile()
+    value, grads = compiled(t)
+    ids, rows = jax.device_get(jax.jit(lambda g: (g.ids, g.rows))(grads))
+    dense = np.zeros((grads.num_rows + 1, *rows.shape[1:]), "float32")
+    np.add.at(dense, ids, rows)
     chex.assert_trees_all_close(
-        (value, grads.to_dense()), jax.jit(jax.value_and_grad(loss))(table), atol=1e-5
+        (value, dense[:-1].reshape(shape)), jax.jit(jax.value_and_grad(loss))(t), atol=1e-5
     )
+    assert rows.size < 1000
+    assert compiled.memory_analysis().temp_size_in_bytes < ROWS
 
 
 @pytest.mark.parametrize("name", OTHER_USES)
-def test_any_other_use_gives_the_dense_gradient_or_an_error(name):
-    loss = objective(lambda p: OTHER_USES[name](p["table"]))
-    params = {"table": TABLE}
-    chex.assert_trees_all_close(aj.sparse.grad(loss)(params), jax.grad(loss)(params), atol=1e-5)
-    with pytest.raises(ValueError, match=r"\['table'\] is named in `tables`, but `\w+` uses it"):
-        aj.sparse.grad(loss, tables={"table": True})(params)
+def test_any_other_use_gives_the_dense_gradient_and_says_why(name):
+    loss, params = objective(lambda p: OTHER_USES[name](p["table"])), {"table": table(ROWS, 3)}
+    cause = rf"`{name}` uses it, at .*test_autodiff\.py:\d+"
+    with pytest.warns(UserWarning, match=rf"params\['table'\] is looked up, but {cause}") as caught:
+        step = jax.jit(aj.sparse.grad(loss))
+        grads = [step(params), step(params)]
+    assert len(caught) == 1
+    chex.assert_trees_all_close(grads[0], jax.jit(jax.grad(loss))(params), atol=1e-4)
+    with pytest.raises(ValueError, match=rf"\['table'\] is named in `tables`, but {cause}"):
+        jax.eval_shape(aj.sparse.grad(loss, tables={"table": True}), params)
+    assert jax.eval_shape(aj.sparse.grad(loss, tables=False), params)["table"].shape == (ROWS, 3)
+
+
+def test_small_tables_and_large_layers_draw_no_warning():
+    def loss(p):
+        hidden = p["tied"][IDS[2]] @ p["tied"].T
+        logits = jax.nn.log_softmax(hidden @ p["kernel"].T + p["bias"])
+        return jnp.take_along_axis(logits, IDS[2][:, None], axis=1).sum()
+
+    params = {"tied": TABLE, "kernel": table(ROWS, 20), "bias": table(ROWS)}
+    with warnings.catch_warnings(action="error"):
+        grads = jax.eval_shape(aj.sparse.grad(loss), params)
+    assert not any(isinstance(g, RowSparse) for g in grads.values())
+
+
+def test_the_warning_blames_the_loss_and_not_a_statistic():
+    def loss(t):
+        largest = jnp.max(t)
+        return (t[VALID] @ t.T).sum(), largest
+
+    with pytest.warns(UserWarning, match="`dot_general` uses it"):
+        jax.eval_shape(aj.sparse.grad(loss, has_aux=True), table(ROWS, 3))
+
+
+def test_a_table_may_be_measured_in_aux_and_have_a_learned_scale():
+    def loss(p):
+        rows = (p["table"] * p["scale"] * p["columns"])[VALID]
+        return jnp.sin(rows).sum(), {"first": jnp.linalg.norm(p["table"][:5]), "name": "train"}
+
+    def with_norm(p):
+        return loss(p)[0], jnp.linalg.norm(p["table"])
+
+    params = {"table": table(ROWS, 8), "scale": 1.5, "columns": table(8)}
+    compiled = jax.jit(lambda p: aj.sparse.grad(loss, has_aux=True)(p)[0]).lower(params).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < ROWS
+    grads, norm = jax.jit(aj.sparse.grad(with_norm, has_aux=True))(params)
+    assert isinstance(grads["table"], RowSparse)
+    expected = jax.jit(jax.grad(with_norm, has_aux=True))(params)
+    chex.assert_trees_all_close((to_dense(grads), norm), expected, atol=1e-5)
+
+
+def test_recomputation_is_kept():
+    loss = objective(jax.checkpoint(lambda t: jnp.tanh(t[VALID])))
+    text = jax.jit(aj.sparse.value_and_grad(loss)).lower(TABLE).as_text()
+    assert re.search("optimization_barrier", text)
 
 
 def test_tables_can_be_chosen_and_aux_is_returned():
     def loss(p, scale, name):
         return scale * (p["a"][IDS] * p[name][IDS]).sum(), {"rows": p["a"][0]}
 
-    params = {"a": TABLE, "b": -TABLE, "unused": TABLE, "none": None}
+    params = {"a": jnp.asarray(TABLE), "b": -jnp.asarray(TABLE), "unused": TABLE, "none": None}
     tables = {"b": True, "unused": True}
     grads, aux = aj.sparse.grad(loss, has_aux=True, tables=tables)(params, 2.0, name="b")
     assert [isinstance(grads[k], RowSparse) for k in ("a", "b", "unused")] == [False, True, True]
@@ -120,67 +255,48 @@ def test_an_nnx_model_trains_and_keeps_its_other_state():
     def run(grad, tx):
         model = Nnx(nnx.Rngs(0))
         optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
-        advance = nnx.jit(lambda m, o, ids: o.update(m, grad(Nnx.__call__)(m, ids)))
+
+        @nnx.jit
+        def advance(model, optimizer, ids):
+            grads = grad(Nnx.__call__)(model, ids)
+            optimizer.update(model, grads)
+            return grads
+
         for ids in (IDS[0], IDS[2], IDS[0]):
-            updates = advance(model, optimizer, ids)
-        return nnx.to_pure_dict(nnx.state(model, nnx.Not(nnx.RngKey))), updates
+            grads = advance(model, optimizer, ids)
+        return nnx.to_pure_dict(nnx.state(model, nnx.Not(nnx.RngKey))), grads
 
     tx = aj.adagrad(0.1, 0.1, constraint={"embed": aj.sets.L2Ball(5.0, axis=-1)})
-    (sparse, updates), (dense, _) = run(aj.sparse.grad, aj.sparse.lazy(tx)), run(nnx.grad, tx)
-    assert isinstance(updates["embed"]["embedding"], RowSparse)
+    (sparse, grads), (dense, _) = run(aj.sparse.grad, aj.sparse.lazy(tx)), run(nnx.grad, tx)
+    assert isinstance(nnx.to_pure_dict(grads)["embed"]["embedding"], RowSparse)
     chex.assert_trees_all_close(sparse, dense, atol=1e-5)
 
 
-def test_a_gradient_built_by_hand_supports_arithmetic():
-    rows = jnp.ones((3, 3, 3))
-    grads, dense = RowSparse(IDS, rows, 20), jnp.zeros((20, 3)).at[IDS].add(rows)
-    chex.assert_trees_all_equal((2 * grads + -grads / 2).to_dense(), 1.5 * dense)
-    chex.assert_trees_all_equal(np.ones((20, 3), "float32") + grads, 1 + dense)
-    with pytest.raises(ValueError, match="must start with"):
-        RowSparse(IDS, jnp.ones((9, 3)), 20)
-    with pytest.raises(ValueError, match="Cannot add"):
-        jnp.zeros((21, 3)) + grads
+def test_an_equinox_model_is_taken_as_it_is():
+    eqx = pytest.importorskip("equinox")
+    keys = jax.random.split(jax.random.key(0), 3)
+    model = eqx.nn.Sequential(
+        [
+            eqx.nn.Embedding(20, 3, key=keys[0]),
+            eqx.nn.Dropout(0.2),
+            eqx.nn.MLP(3, 1, 4, 1, key=keys[1]),
+        ]
+    )
 
+    def loss(model):
+        return jnp.sum(jax.vmap(lambda i: model(i, key=keys[2]))(IDS[2]) ** 2)
 
-STOCK = {
-    "scale": optax.scale(-1),
-    "clip": optax.clip(1),
-    "global norm": optax.clip_by_global_norm(1.0),
-    "block rms": optax.clip_by_block_rms(1.0),
-    "sgd": optax.sgd(0.1, 0.9),
-    "adam": optax.adam(0.1),
-    "schedule": optax.scale_by_schedule(lambda count: 2),
-    "decay": optax.add_decayed_weights(0.1),
-    "noise": optax.add_noise(0.1, 0.5, 0),
-    "sign": optax.scale_by_sign(),
-    "centralize": optax.centralize(),
-    "zero nans": optax.zero_nans(),
-    "zero": optax.set_to_zero(),
-    "identity": optax.identity(),
-    "nonnegative": optax.keep_params_nonnegative(),
-    "multi steps": optax.MultiSteps(optax.sgd(0.1), 1),
-    "if finite": optax.apply_if_finite(optax.identity(), 1),
-}
+    def run(grad, tx):
+        @eqx.filter_jit
+        def advance(model, state):
+            grads = grad(loss)(model)
+            params, settings = eqx.partition(model, eqx.is_array)
+            updates, state = tx.update(grads, state, params)
+            return eqx.combine(optax.apply_updates(params, updates), settings), grads
 
+        return advance(model, tx.init(eqx.filter(model, eqx.is_array)))
 
-@pytest.mark.parametrize("name", STOCK)
-def test_a_stock_transformation_outside_lazy_is_right_or_raises(name):
-    tx, grads = STOCK[name], RowSparse(IDS, jnp.ones((3, 3, 3)), 20)
-
-    def apply(grads):
-        return optax.apply_updates(TABLE, tx.update(grads, tx.init(TABLE), TABLE)[0])
-
-    try:
-        result = apply(grads)
-    except (TypeError, ValueError, NotImplementedError, AttributeError):
-        assert name not in ("zero", "identity", "if finite")
-    else:
-        chex.assert_trees_all_close(result, apply(grads.to_dense()))
-
-
-@pytest.mark.parametrize(
-    "tx", [optax.scale(0.1), aj.adagrad(0.1), aj.sgd(0.1), aj.primitives.running_max()]
-)
-def test_the_error_outside_lazy_gives_the_remedy(tx):
-    with pytest.raises(TypeError, match=r"aj\.sparse\.lazy"):
-        tx.update(RowSparse(IDS, jnp.ones((3, 3, 3)), 20), tx.init(TABLE), TABLE)
+    dense, _ = run(eqx.filter_grad, aj.adagrad(0.1))
+    sparse, grads = run(aj.sparse.grad, aj.sparse.lazy(aj.adagrad(0.1)))
+    assert isinstance(grads.layers[0].weight, RowSparse)
+    chex.assert_trees_all_close(*eqx.filter((sparse, dense), eqx.is_array), atol=1e-6)
