@@ -73,11 +73,18 @@ def coordinates(ids: Array, shape: Sequence[int]) -> tuple[Array, ...]:
     return (ids // inner, *coordinates(ids % inner, shape[1:]))
 
 
+def _flattens(table: Array, depth: int) -> bool:
+    """Whether to index a stack as one long table, which is faster, but on a mesh moves rows."""
+    return depth > 1 and jax.typeof(table).sharding.mesh.empty
+
+
 def take_rows(table: Array, ids: Array, mode: str = "fill", *, depth: int = 1) -> Array:
     """`table[ids]`, and zeros for ids past the end. Only those rows cross between devices.
 
     The ids count through the first `depth` axes.
     """
+    if _flattens(table, depth):
+        return take_rows(lax.collapse(table, 0, depth), ids, mode)
     placement = None
     if _is_split(table) or _is_split(ids):
         rest = jax.typeof(table).sharding.spec[depth:]
@@ -93,6 +100,8 @@ def take_rows(table: Array, ids: Array, mode: str = "fill", *, depth: int = 1) -
 
 def put_rows(table: Array, ids: Array, rows: Any, *, add: bool = False, depth: int = 1) -> Array:
     """Sets or adds to the rows that `take_rows` reads, ignoring ids past the end."""
+    if _flattens(table, depth):
+        return put_rows(lax.collapse(table, 0, depth), ids, rows, add=add).reshape(table.shape)
     placement = jax.typeof(table).sharding if _is_split(table) or _is_split(rows) else None
     at = table.at[coordinates(ids, table.shape[:depth])]
     return (at.add if add else at.set)(

@@ -9,7 +9,7 @@ from jax.extend import core
 Atom = Any  # a variable or a literal
 Equation = Any  # a `core.JaxprEqn`, whose variables are arrays wherever this package looks
 
-PLAIN_CALLS = {"jit", "closed_call"}
+PLAIN_CALLS = {"jit", "closed_call", "eval_jaxpr"}
 CONTROL = PLAIN_CALLS | {"remat2", "cond", "scan", "shard_map"}
 SUMS_OVER_DEVICES = {"psum", "psum_invariant"}
 

@@ -163,7 +163,7 @@ class View:
 
     def rows(self, ids: Array, depth: int) -> Array:
         """The rows `ids`, whole on every device. Those past the end hold anything."""
-        whole = jnp.asarray(self.whole)
+        whole = self.whole if isinstance(self.whole, Array) else jnp.asarray(self.whole)
         if not depth:
             return jnp.broadcast_to(replicated(whole), (len(ids), *whole.shape))
         rows = self.compute(ids, depth) if self.compute and whole.size else None
