@@ -52,6 +52,11 @@ def check_decay(name: str, value: Any) -> None:
 
 def check_count(name: str, value: Any, least: int = 1) -> None:
     """Raises unless `value` is a Python or NumPy integer of at least `least`."""
+    if isinstance(value, jax.Array):
+        raise TypeError(
+            f"`{name}` is a JAX array; pass a Python integer. With `optax.inject_hyperparams`, "
+            f"name it in `static_args=({name!r},)`."
+        )
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
         raise TypeError(f"`{name}` is {value!r}; pass a Python integer.")
     if value < least:

@@ -65,6 +65,11 @@ def squared_modulus(x: Array) -> Array:
     return jnp.square(x.real) + jnp.square(x.imag) if jnp.iscomplexobj(x) else jnp.square(x)
 
 
+def saturating_sum(total: Array, term: Array) -> Array:
+    """`total + term`, stopping short of infinity, which would make every later step zero."""
+    return jnp.minimum(total + term, jnp.finfo(total.dtype).max / 4)
+
+
 @jax.custom_jvp
 def divide(x: Array, y: Array) -> Array:
     """`x / y` for real `y`, and 0 where `y` is 0."""

@@ -1,7 +1,7 @@
 """Naming the parts of a parameter tree."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -123,3 +123,18 @@ def nodes_at_leaves(like: PyTree, *trees: PyTree) -> list[list[Any]]:
     structure = structure_of(like)
     blank = [None] * structure.num_leaves
     return [blank if tree is None else structure.flatten_up_to(tree) for tree in trees]
+
+
+def map_nodes(function: Callable[[Any], Any], tree: PyTree, kind: Any) -> PyTree:
+    """`tree` with `function` applied, in order, to the outermost instances of `kind`."""
+
+    def is_node(node: Any) -> bool:
+        return isinstance(node, kind)
+
+    return jax.tree.map(lambda x: function(x) if is_node(x) else x, tree, is_leaf=is_node)
+
+
+def replace_nodes(tree: PyTree, kind: Any, replacements: Iterable[Any]) -> PyTree:
+    """`tree` with its outermost instances of `kind` replaced, in order."""
+    remaining = iter(replacements)
+    return map_nodes(lambda _: next(remaining), tree, kind)

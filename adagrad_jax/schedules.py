@@ -12,13 +12,15 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from adagrad_jax._checks import check_nonnegative
+from adagrad_jax._trees import pytree_dataclass
 
 __all__ = ["inverse_sqrt", "inverse_time"]
 
 
+@pytree_dataclass("root")
 @dataclasses.dataclass(frozen=True)
 class _InversePower:
-    """A schedule that compares by value, so that equal optimizers share their compiled code."""
+    """A schedule that is a pytree of its numbers, so that optimizers share their compiled code."""
 
     initial: ArrayLike
     root: bool

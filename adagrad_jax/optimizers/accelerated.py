@@ -1,17 +1,18 @@
 """AdaGrad with Nesterov's acceleration."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
-import optax
 from jax import Array
+from jax.typing import ArrayLike
 
 from adagrad_jax._checks import check_nonnegative
-from adagrad_jax._numerics import divide, scalar_dtype, square_root, squared_modulus
+from adagrad_jax._numerics import divide, saturating_sum, scalar_dtype, square_root, squared_modulus
+from adagrad_jax._reuse import bind
 from adagrad_jax._trees import PyTree
-from adagrad_jax.optimizers._method import method
-from adagrad_jax.stepping.apply import Context, Proposal, Rule, step
-from adagrad_jax.stepping.leafwise import full_state, stateful
+from adagrad_jax.stepping import Context, Proposal, Rule, step
+from adagrad_jax.stepping.leafwise import ScalarOrSchedule, full_state, squarable, stateful
+from adagrad_jax.stepping.transformation import Transformation
 
 
 class AcceleratedState(NamedTuple):
@@ -28,15 +29,15 @@ def next_weight(c: Array) -> Array:
 
 
 def _aim_leaf(
-    g: Array, v: Array, z: Array, x: Array, c: Array, rate: Array, eps: Array, _: None
+    g: Array, v: Array, z: Array, x: Array, c: Array, rate: Array, eps: Array
 ) -> tuple[Array, ...]:
     z = jnp.where(c == 1, x, z)  # the first point seen is the start
-    v += jnp.square(c) * squared_modulus(g)
+    v = saturating_sum(v, jnp.square(c) * squared_modulus(g))
     metric = square_root(v) + eps
     return z - (rate * c).astype(z.dtype) * divide(g, metric), metric, v, z
 
 
-def _couple_leaf(new_z: Array, z: Array, x: Array, c: Array, _: None) -> tuple[Array, Array]:
+def _couple_leaf(new_z: Array, z: Array, x: Array, c: Array) -> tuple[Array, Array]:
     # y is never stored: x = y + (z - y) / c determines it, and y moves as x would.
     to_y = divide(new_z - z, c)
     return to_y + divide(new_z - x - to_y, next_weight(c)), new_z
@@ -46,10 +47,9 @@ _aim = stateful(_aim_leaf, outputs=2, inputs=1)
 _couple = stateful(_couple_leaf, inputs=1)
 
 
-@method
 def accelerated_adagrad(
-    learning_rate: optax.ScalarOrSchedule, eps: float = 1e-10, *, constraint: PyTree = None
-) -> optax.GradientTransformationExtraArgs:
+    learning_rate: ScalarOrSchedule, eps: ArrayLike = 1e-10, *, constraint: PyTree = None
+) -> Transformation:
     """Accelerated AdaGrad, for ill-conditioned problems with exact gradients.
 
     From `y = z = x` and `c = 1`, with g taken at x:
@@ -60,14 +60,15 @@ def accelerated_adagrad(
         c = (1 + sqrt(1 + 4 c^2)) / 2
         x = y + (z - y) / c
 
-    With no set this is the unconstrained AdaACSA of Ene, Nguyen and Vladu (arXiv 2007.08840), whose
-    analysis concerns y; the parameters hold x, which is `(z - y) / c` from it. Their constrained
-    form grows B from the movement of z instead, so their rate is not claimed here under a set.
+    With no set this is the unconstrained AdaACSA of
+    [Ene, Nguyen and Vladu, 2020](https://arxiv.org/abs/2007.08840), whose analysis concerns y; the
+    parameters hold x, which is `(z - y) / c` from it. Their constrained form grows B from the
+    movement of z instead, so their rate is not claimed here under a set.
 
     Args:
         learning_rate: a, best near the distance that a coordinate has to travel.
         eps: Added to the root.
-        constraint: Any set; see `preconditioned`.
+        constraint: A set or a tree prefix of sets; see [`step`][adagrad_jax.step].
 
     Examples:
         >>> loss = lambda x: jnp.sum((x - 3.0) ** 2)
@@ -75,16 +76,21 @@ def accelerated_adagrad(
         Array([3.], dtype=float32)
     """
     check_nonnegative("eps", eps)
-
-    def init(params: PyTree) -> AcceleratedState:
-        c = jnp.ones((), scalar_dtype(params))
-        return AcceleratedState(full_state(params, 0.0, jnp.real), full_state(params), c)
-
-    def propose(grads: PyTree, state: AcceleratedState, now: Context) -> tuple[Proposal, Any]:
-        aim, metric, v, z = _aim(grads, (*state[:2], now.point), state.c, now.learning_rate, eps)
-        move, z = _couple(now.constraint.project(aim, metric), (z, now.point), state.c)
-        # x mixes feasible points, so the step's own projection only removes rounding.
-        return Proposal(move), AcceleratedState(v, z, next_weight(state.c))
-
-    rule = Rule(init, propose, needs_point=True, row_by_row=False)
+    rule = Rule(bind(_init), bind(_propose, eps), needs_point=True)
     return step(rule, learning_rate, constraint=constraint)
+
+
+def _init(params: PyTree) -> AcceleratedState:
+    c = jnp.ones((), scalar_dtype(params))
+    return AcceleratedState(full_state(params, 0.0, jnp.real), full_state(params), c)
+
+
+def _propose(
+    eps: ArrayLike, grads: PyTree, state: AcceleratedState, now: Context
+) -> tuple[Proposal, AcceleratedState]:
+    aim, metric, v, z = _aim(
+        squarable(grads), (*state[:2], now.point), state.c, now.learning_rate, eps
+    )
+    move, z = _couple(now.regulariser.project(aim, metric), (z, now.point), state.c)
+    # x mixes feasible points, so the step's own projection only removes rounding.
+    return Proposal(move), AcceleratedState(v, z, next_weight(state.c))

@@ -1,38 +1,49 @@
 """AdaGrad, with one accumulator for each entry, for each row, or for the whole tree."""
 
-from typing import Any
-
-import optax
+from jax.typing import ArrayLike
 
 from adagrad_jax._trees import PyTree
-from adagrad_jax.optimizers._method import method
+from adagrad_jax.optimizers._optax_keywords import explains_optax_keywords
 from adagrad_jax.primitives import (
+    chain,
     preconditioned,
     root,
     row_sum_of_squares,
     sum_of_squares,
     total_sum_of_squares,
 )
+from adagrad_jax.stepping.leafwise import ScalarOrSchedule
+from adagrad_jax.stepping.rule import MaskOrFunction
+from adagrad_jax.stepping.transformation import Transformation
 
 
-@method
+@explains_optax_keywords
 def adagrad(
-    learning_rate: optax.ScalarOrSchedule,
-    initial_accumulator_value: float = 0.0,
-    eps: float = 1e-10,
+    learning_rate: ScalarOrSchedule,
+    initial_accumulator_value: ArrayLike = 0.0,
+    eps: ArrayLike = 1e-10,
     *,
     constraint: PyTree = None,
     penalty: PyTree = None,
-    weight_decay: optax.ScalarOrSchedule | None = None,
-    weight_decay_mask: Any = None,
-) -> optax.GradientTransformationExtraArgs:
-    """AdaGrad (Duchi, Hazan and Singer, 2011).
+    weight_decay: ScalarOrSchedule | None = None,
+    weight_decay_mask: MaskOrFunction = None,
+) -> Transformation:
+    """AdaGrad ([Duchi, Hazan and Singer, 2011](https://jmlr.org/papers/v12/duchi11a.html)).
 
         B = sqrt(sum of g^2) + eps
         x = project(x - a g / B, metric=B)
 
     With a `penalty` this is composite mirror descent; `ftrl` finds far more of the zeros from
-    noisy gradients. The keywords are those of `preconditioned`.
+    noisy gradients.
+
+    Args:
+        learning_rate: The step size a, or a schedule.
+        initial_accumulator_value: Where the sum starts.
+        eps: Added to its root.
+        constraint: A set or a tree prefix of sets; see [`step`][adagrad_jax.step].
+        penalty: A penalty or a tree prefix of penalties.
+        weight_decay: Decoupled decay, or a schedule.
+        weight_decay_mask: Which leaves decay; by default, all.
 
     Examples:
         >>> tx = aj.adagrad(0.5)
@@ -41,7 +52,7 @@ def adagrad(
     """
     return preconditioned(
         learning_rate,
-        metric=optax.chain(sum_of_squares(initial_accumulator_value), root(eps)),
+        metric=chain(sum_of_squares(initial_accumulator_value), root(eps)),
         constraint=constraint,
         penalty=penalty,
         weight_decay=weight_decay,
@@ -49,20 +60,31 @@ def adagrad(
     )
 
 
-@method
 def rowwise_adagrad(
-    learning_rate: optax.ScalarOrSchedule,
-    initial_accumulator_value: float = 0.0,
-    eps: float = 1e-10,
+    learning_rate: ScalarOrSchedule,
+    initial_accumulator_value: ArrayLike = 0.0,
+    eps: ArrayLike = 1e-10,
     *,
     constraint: PyTree = None,
     penalty: PyTree = None,
-    weight_decay: optax.ScalarOrSchedule | None = None,
-    weight_decay_mask: Any = None,
-) -> optax.GradientTransformationExtraArgs:
+    weight_decay: ScalarOrSchedule | None = None,
+    weight_decay_mask: MaskOrFunction = None,
+) -> Transformation:
     """AdaGrad with one accumulator for each index of a leaf's first axis, for embedding tables.
 
         B[row] = sqrt(sum of mean(g[row]^2)) + eps
+        x = project(x - a g / B, metric=B)
+
+    [Mudigere et al., 2021](https://arxiv.org/abs/2104.05158) train recommenders with it.
+
+    Args:
+        learning_rate: The step size a, or a schedule.
+        initial_accumulator_value: Where the sum starts.
+        eps: Added to its root.
+        constraint: A set or a tree prefix of sets; see [`step`][adagrad_jax.step].
+        penalty: A penalty or a tree prefix of penalties.
+        weight_decay: Decoupled decay, or a schedule.
+        weight_decay_mask: Which leaves decay; by default, all.
 
     Examples:
         >>> tx = aj.rowwise_adagrad(1.0)
@@ -71,7 +93,7 @@ def rowwise_adagrad(
     """
     return preconditioned(
         learning_rate,
-        metric=optax.chain(row_sum_of_squares(initial_accumulator_value), root(eps)),
+        metric=chain(row_sum_of_squares(initial_accumulator_value), root(eps)),
         constraint=constraint,
         penalty=penalty,
         weight_decay=weight_decay,
@@ -79,20 +101,31 @@ def rowwise_adagrad(
     )
 
 
-@method
 def adagrad_norm(
-    learning_rate: optax.ScalarOrSchedule,
-    initial_accumulator_value: float = 0.0,
-    eps: float = 1e-10,
+    learning_rate: ScalarOrSchedule,
+    initial_accumulator_value: ArrayLike = 0.0,
+    eps: ArrayLike = 1e-10,
     *,
     constraint: PyTree = None,
     penalty: PyTree = None,
-    weight_decay: optax.ScalarOrSchedule | None = None,
-    weight_decay_mask: Any = None,
-) -> optax.GradientTransformationExtraArgs:
+    weight_decay: ScalarOrSchedule | None = None,
+    weight_decay_mask: MaskOrFunction = None,
+) -> Transformation:
     """AdaGrad with one accumulator in all: SGD that sets its own step.
 
         B = sqrt(sum of ||g||^2) + eps
+        x = project(x - a g / B)
+
+    [Ward, Wu and Bottou, 2019](https://arxiv.org/abs/1806.01811) analyse it.
+
+    Args:
+        learning_rate: The step size a, or a schedule.
+        initial_accumulator_value: Where the sum starts.
+        eps: Added to its root.
+        constraint: A set or a tree prefix of sets; see [`step`][adagrad_jax.step].
+        penalty: A penalty or a tree prefix of penalties.
+        weight_decay: Decoupled decay, or a schedule.
+        weight_decay_mask: Which leaves decay; by default, all.
 
     Examples:
         >>> tx = aj.adagrad_norm(1.0)
@@ -101,7 +134,7 @@ def adagrad_norm(
     """
     return preconditioned(
         learning_rate,
-        metric=optax.chain(total_sum_of_squares(initial_accumulator_value), root(eps)),
+        metric=chain(total_sum_of_squares(initial_accumulator_value), root(eps)),
         constraint=constraint,
         penalty=penalty,
         weight_decay=weight_decay,

@@ -1,23 +1,25 @@
 """Full-matrix AdaGrad, in blocks."""
 
+import dataclasses
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from adagrad_jax._checks import check_count, check_nonnegative
 from adagrad_jax._numerics import divide, is_inexact, real_like, working_dtype
+from adagrad_jax._reuse import bind
 from adagrad_jax._sharding import placed_like, replicated
-from adagrad_jax._trees import PyTree, by_path, describe, flatten, nodes_at_leaves, structure_of
+from adagrad_jax._trees import PyTree, by_path, describe, nodes_at_leaves, structure_of
 from adagrad_jax._vectors import Leaves, cut
-from adagrad_jax.optimizers._method import method
-from adagrad_jax.primitives.preconditioning import scale
-from adagrad_jax.sets import Affine, ConvexSet, Halfspace, Hyperplane, L2Ball, Product
-from adagrad_jax.stepping.apply import Context, Proposal, Rule, step
+from adagrad_jax.geometry import Basis, Metric, Regulariser
+from adagrad_jax.stepping import Context, Proposal, Rule, step
+from adagrad_jax.stepping.leafwise import ScalarOrSchedule, squarable
+from adagrad_jax.stepping.transformation import Transformation
 
 BLOCK_SIZE = 256
 MAX_STATE_BYTES = 2**30
@@ -57,15 +59,25 @@ def _as_leaf(pieces: Leaves, like: Array) -> Array:
     return placed_like(flat.reshape(like.shape), like)
 
 
-def _rotate(x: Array, bases: Blocks, back: bool = False) -> Array:
-    """`x` in the coordinates of the metric's eigenvectors, or back from them."""
-    if not x.size:
-        return x
-    product = "bji,bj->bi" if back else "bij,bj->bi"
-    pairs = zip(bases, _in_blocks(x, bases), strict=True)
-    return _as_leaf([jnp.einsum(product, *pair, precision="highest") for pair in pairs], x)
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Eigenvectors(Basis):
+    """The eigenvectors of each of a leaf's blocks, as the rows of a matrix."""
+
+    blocks: Blocks
+
+    def into(self, x: Array) -> Array:
+        return self._multiply("bij,bj->bi", x)
+
+    def back(self, x: Array) -> Array:
+        return self._multiply("bji,bj->bi", x)
+
+    def _multiply(self, product: str, x: Array) -> Array:
+        pairs = zip(self.blocks, _in_blocks(x, self.blocks), strict=True)
+        return _as_leaf([jnp.einsum(product, *pair, precision="highest") for pair in pairs], x)
 
 
+@jax.custom_jvp
 def _decompose(rows: Array) -> tuple[Array, Array, Array]:
     """The triangular factor of `rows^T rows`, its singular values (NaN on overflow) and vectors."""
     factor = jnp.linalg.qr(rows, mode="r")
@@ -74,15 +86,23 @@ def _decompose(rows: Array) -> tuple[Array, Array, Array]:
     return factor, jnp.where(finite, values, jnp.nan), basis
 
 
+@_decompose.defjvp
+def _no_derivative(primals: Any, tangents: Any) -> NoReturn:
+    raise TypeError(
+        "`full_matrix_adagrad` cannot be differentiated in its gradients: its metric starts "
+        "singular, where a matrix root has no derivative. Use a diagonal method such as `adagrad`."
+    )
+
+
 @jax.jit
-def _absorb(g: Array, stack: Array, eps: Array) -> tuple[Array, Array, Blocks, Array]:
+def _absorb(g: Array, stack: Array, eps: Array) -> tuple[Array, Array, Basis | None, Array]:
     """Adds `g g^T`. Returns `B^-1 g`, the eigenvalues and eigenvectors of B, and the factors.
 
     Updating a factor keeps the root's eigenvalues accurate to rounding. Forming the sum itself
     would lose, in float32, all that are under a three-thousandth of the largest.
     """
     if not g.size:
-        return g, g, (), stack
+        return g, g, None, stack
     factors, grown, bases, metric, gains = _unstack(stack, g.size), [], [], [], []
     for factor, piece in zip(factors, _in_blocks(g, factors), strict=True):
         # On a CPU, batched decompositions of several leaves can deadlock XLA's thread pool.
@@ -98,42 +118,25 @@ def _absorb(g: Array, stack: Array, eps: Array) -> tuple[Array, Array, Blocks, A
         grown.append(factor)
         bases.append(basis)
         metric.append(weights)
-    direction = _rotate(_rotate(g, tuple(bases)) * _as_leaf(gains, g), tuple(bases), back=True)
-    return direction, _as_leaf(metric, g), tuple(bases), _restack(grown)
+    vectors = _Eigenvectors(tuple(bases))
+    direction = vectors.back(vectors.into(g) * _as_leaf(gains, g))
+    return direction, _as_leaf(metric, g), vectors, _restack(grown)
 
 
-def _project(the_set: ConvexSet, point: PyTree, metric: PyTree, bases: PyTree) -> PyTree:
-    """In the eigenvectors' coordinates the metric is diagonal, and the set is of the same kind."""
-    ys, structure = flatten(point, is_leaf=None)
-    blocks = structure.flatten_up_to(bases)
-
-    def rotate(leaves: Leaves, back: bool = False) -> Leaves:
-        return [_rotate(x, b, back) for x, b in zip(leaves, blocks, strict=True)]
-
-    if isinstance(the_set, Hyperplane | Halfspace):
-        normal, offset = the_set.equation(ys)
-        the_set = type(the_set)(rotate(normal), offset)
-    elif isinstance(the_set, Affine):
-        rows = jax.vmap(rotate)(cut(the_set.matrix, ys))
-        matrix = jnp.concatenate([replicated(a).reshape(len(a), -1) for a in rows], axis=1)
-        the_set = Affine(matrix, the_set.offset)
-    return structure.unflatten(rotate(the_set.project(rotate(ys), jax.tree.leaves(metric)), True))
-
-
-@method
 def full_matrix_adagrad(
-    learning_rate: optax.ScalarOrSchedule,
-    eps: float = 1e-10,
+    learning_rate: ScalarOrSchedule,
+    eps: ArrayLike = 1e-10,
     *,
     block_size: int | None = None,
     max_state_bytes: int | None = None,
     constraint: PyTree = None,
-) -> optax.GradientTransformationExtraArgs:
-    """Full-matrix AdaGrad (Duchi, Hazan and Singer, 2011), which also undoes correlations.
+) -> Transformation:
+    """Full-matrix AdaGrad, which also undoes correlations.
 
         B = sqrtm(sum of g g^T) + eps I
         x = project(x - a B^-1 g, metric=B)
 
+    It is that of [Duchi, Hazan and Singer, 2011](https://jmlr.org/papers/v12/duchi11a.html).
     Each leaf is flattened and cut into blocks, and B is block diagonal. For n parameters in blocks
     of b, the state holds `n b` numbers and a step costs O(n b^2). Blocks cut across a sharded leaf,
     so each step gathers it, and the state is whole on every device.
@@ -157,48 +160,26 @@ def full_matrix_adagrad(
     check_nonnegative("eps", eps)
     check_count("block_size", width)
     check_count("max_state_bytes", limit)
-    for the_set in Product(constraint).sets.values():
-        if (
-            not isinstance(the_set, L2Ball | Hyperplane | Halfspace | Affine)
-            or the_set.axis is not None
-        ):
-            raise ValueError(
-                f"`full_matrix_adagrad` cannot project exactly on {the_set!r}. It takes L2Ball, "
-                "Hyperplane, Halfspace and Affine without `axis`. `accelerated_adagrad` takes "
-                "any set."
-            )
-
-    def propose(grads: PyTree, state: FullMatrixState, now: Context) -> tuple[Proposal, Any]:
-        structure = structure_of(grads)
-        results = [
-            (None, None, None, factors) if g is None else _absorb(g, factors, eps)
-            for g, factors in zip(*nodes_at_leaves(grads, grads, state.factors), strict=True)
-        ]
-        direction, metric, bases, factors = (
-            structure.unflatten(result[i] for result in results) for i in range(4)
-        )
-        move = scale(direction, None, -now.learning_rate)
-        if now.constraint.sets:
-            move = _constrain(now.constraint, now.point, move, metric, bases)
-        return Proposal(move), FullMatrixState(factors)
-
-    rule = Rule(functools.partial(_init, width=width, limit=limit), propose, row_by_row=False)
+    Regulariser(constraint).check_in_basis("full_matrix_adagrad")
+    rule = Rule(bind(_init, options=(width, limit)), bind(_propose, eps))
     return step(rule, learning_rate, constraint=constraint)
 
 
-def _constrain(sets: Product, point: PyTree, move: PyTree, metric: PyTree, bases: PyTree) -> PyTree:
-    """The move to the projection of `point + move`."""
-    parts, structure = sets.parts(jax.tree.map(jnp.add, point, move))
-    projected = [
-        _project(part.value, part.subtree, *rest)
-        if part.value and jax.tree.leaves(part.subtree)
-        else part.subtree
-        for part, *rest in zip(parts, *map(structure.flatten_up_to, (metric, bases)), strict=True)
+def _propose(
+    eps: ArrayLike, grads: PyTree, state: FullMatrixState, now: Context
+) -> tuple[Proposal, FullMatrixState]:
+    results = [
+        (None, None, None, factors) if g is None else _absorb(g, factors, eps)
+        for g, factors in zip(*nodes_at_leaves(grads, squarable(grads), state.factors), strict=True)
     ]
-    return jax.tree.map(jnp.subtract, structure.unflatten(projected), point)
+    direction, weights, bases, factors = (
+        structure_of(grads).unflatten(result[i] for result in results) for i in range(4)
+    )
+    move = Metric().scale(direction, -now.learning_rate)
+    return Proposal(move, Metric(weights, bases)), FullMatrixState(factors)
 
 
-def _init(params: PyTree, width: int, limit: int) -> FullMatrixState:
+def _init(width: int, limit: int, params: PyTree) -> FullMatrixState:
     leaves = {path: leaf for path, leaf in by_path(params).items() if is_inexact(leaf)}
     needed = 0
     for path, leaf in leaves.items():

@@ -10,18 +10,25 @@ from adagrad_jax.primitives.accumulators import (
     sum_of_squares,
     total_sum_of_squares,
 )
-from adagrad_jax.primitives.averaging import average, averaged
-from adagrad_jax.primitives.moments import first_moment, momentum, rms_ratio, second_moment
+from adagrad_jax.primitives.chaining import chain
+from adagrad_jax.primitives.lookahead import nesterov_moment
+from adagrad_jax.primitives.moments import (
+    first_moment,
+    momentum,
+    rms_ratio,
+    second_moment,
+    variance,
+)
 from adagrad_jax.primitives.preconditioning import preconditioned, project, scale_by_metric
 from adagrad_jax.primitives.scaling import debias, divide_by_count, root
 
 __all__ = [
-    "average",
-    "averaged",
+    "chain",
     "debias",
     "divide_by_count",
     "first_moment",
     "momentum",
+    "nesterov_moment",
     "preconditioned",
     "project",
     "rms_ratio",
@@ -32,4 +39,5 @@ __all__ = [
     "second_moment",
     "sum_of_squares",
     "total_sum_of_squares",
+    "variance",
 ]

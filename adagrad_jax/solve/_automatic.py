@@ -15,9 +15,9 @@ from jax import Array, lax
 
 from adagrad_jax._numerics import scalar_dtype
 from adagrad_jax._trees import PyTree
+from adagrad_jax.averaging import average, averaged
 from adagrad_jax.optimizers.accelerated import accelerated_adagrad
 from adagrad_jax.optimizers.adagrad import adagrad
-from adagrad_jax.primitives import average, averaged
 from adagrad_jax.sets import Product
 from adagrad_jax.solve import _smooth
 from adagrad_jax.solve._method import Method, Oracle

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
@@ -19,11 +18,11 @@ from adagrad_jax._trees import (
     structure_of,
 )
 from adagrad_jax.penalties import Penalty
-from adagrad_jax.primitives.averaging import with_extra_args
 from adagrad_jax.sets import ConvexSet, Product
 from adagrad_jax.sparse import catch_up
 from adagrad_jax.sparse.lazy_updates import LazyState
-from adagrad_jax.stepping.channel import StepReport
+from adagrad_jax.stepping.inquiry import steps_of
+from adagrad_jax.stepping.transformation import as_argument
 
 
 class Oracle(NamedTuple):
@@ -80,7 +79,7 @@ class Given(Method):
     """The user's own optimizer."""
 
     def __init__(self, optimizer: optax.GradientTransformation) -> None:
-        self.optimizer = with_extra_args(optimizer)
+        self.optimizer = as_argument(optimizer)
 
     def init(self, params: PyTree) -> Any:
         """The optimizer's state."""
@@ -94,18 +93,7 @@ class Given(Method):
 
     def problem(self, params: PyTree) -> tuple[Product | None, PyTree]:
         """Asks the steps inside the optimizer, however they are wrapped."""
-        reports: list[StepReport] = []
-
-        def ask(params: PyTree) -> None:
-            def loss(x: PyTree) -> Array:
-                return sum(
-                    (jnp.sum(v.real) for v in jax.tree.leaves(x) if is_inexact(v)), jnp.zeros(())
-                )
-
-            extra = _line_search_args(loss(params), params, loss)
-            self.optimizer.update(params, self.init(params), params, step_reports=reports, **extra)
-
-        jax.eval_shape(ask, params)
+        reports = steps_of(self.optimizer, self.init(params), params)
         return _combine(reports, params)
 
     def answer(self, params: PyTree, state: Any, full_loss: Callable[[PyTree], Array]) -> PyTree:
@@ -115,7 +103,7 @@ class Given(Method):
         )
 
 
-def _combine(reports: list[StepReport], params: PyTree) -> tuple[Product | None, PyTree]:
+def _combine(reports: list[Any], params: PyTree) -> tuple[Product | None, PyTree]:
     """The sets and penalties of all steps; several steps share the tree under `optax.partition`."""
     leaves = by_path(params)
     floats = [path for path, leaf in leaves.items() if is_inexact(leaf)]
@@ -123,11 +111,12 @@ def _combine(reports: list[StepReport], params: PyTree) -> tuple[Product | None,
     terms: dict[Path, Penalty] = {}
     known = True
     for report in reports:
-        for path, term in report.penalties.items():
-            terms.update({leaf: term for leaf in report.paths if covers(path, leaf)})
-        for path, the_set in report.constraint.sets.items():
+        paths, regulariser = by_path(report.params), report.step.regulariser
+        for (path, _), term in regulariser._penalties.items():
+            terms.update({leaf: term for leaf in paths if covers(path, leaf)})
+        for (path, _), the_set in regulariser._sets.items():
             # A set that sees only part of its subtree, or meets another, is not a `Product` entry.
-            whole = all(leaf in report.paths for leaf in floats if covers(path, leaf))
+            whole = all(leaf in paths for leaf in floats if covers(path, leaf))
             alone = all(other is the_set for at, other in sets.items() if overlap(at, path))
             known, sets[path] = known and whole and alone, the_set
     penalty = structure_of(params).unflatten(map(terms.get, leaves))

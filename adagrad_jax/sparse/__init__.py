@@ -1,6 +1,7 @@
 """Steps that cost the rows touched: row-sparse gradients, and optimizers that apply them."""
 
 from adagrad_jax.sparse.autodiff import grad, value_and_grad
+from adagrad_jax.sparse.catching_up import catch_up, moves_idle_rows
 from adagrad_jax.sparse.gradients import (
     accumulate,
     all_finite,
@@ -9,7 +10,7 @@ from adagrad_jax.sparse.gradients import (
     psum,
     tree_map,
 )
-from adagrad_jax.sparse.lazy_updates import catch_up, lazy
+from adagrad_jax.sparse.lazy_updates import lazy
 from adagrad_jax.sparse.matrix import SparseMatrix
 from adagrad_jax.sparse.rows import RowSparse, to_dense
 
@@ -22,6 +23,7 @@ __all__ = [
     "global_norm",
     "grad",
     "lazy",
+    "moves_idle_rows",
     "pmean",
     "psum",
     "to_dense",

@@ -1,187 +1,42 @@
-"""The step that every method ends in.
+"""One step: the rule's move, weight decay, the penalties and sets in its metric, and rounding."""
 
-A method's `Rule` proposes a move and names its metric. This module adds weight decay, applies the
-penalty and the projection in that metric, and rounds the result into updates.
-"""
-
-import dataclasses
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array
 
-from adagrad_jax._checks import check_rate
 from adagrad_jax._numerics import (
     cast,
     is_inexact,
-    is_narrow,
     real_like,
     round_to,
+    scalar_dtype,
     widen,
     working_dtype,
 )
-from adagrad_jax._trees import (
-    PyTree,
-    by_path,
-    describe,
-    nodes_at_leaves,
-    select,
-    structure_of,
-)
-from adagrad_jax.sets import Product
-from adagrad_jax.stepping._regulariser import Regulariser
+from adagrad_jax._trees import PyTree, nodes_at_leaves, structure_of
 from adagrad_jax.stepping._rounding import update_to_reach
-from adagrad_jax.stepping.channel import StepReport, TouchedRows
-from adagrad_jax.stepping.leafwise import (
-    check_shapes,
-    current,
-    gradient_leaves,
-    increment,
-    new_count,
-)
+from adagrad_jax.stepping.leafwise import check_shapes, gradient_leaves, increment
+from adagrad_jax.stepping.rule import Context, Proposal, Step, StepState
 
 
-class StepState(NamedTuple):
-    """The state of every optimizer in this library.
-
-    Attributes:
-        count: The steps taken, if the method or a schedule needs them.
-        inner: The method's own statistics.
-        master: For half-precision leaves, the float32 value that the stored one rounds.
-    """
-
-    count: Array | None  # type: ignore[assignment]
-    inner: Any
-    master: PyTree
+def take_step(
+    step: Step, updates: PyTree, state: StepState, params: PyTree, **extra_args: Any
+) -> tuple[PyTree, StepState]:
+    """The dense step, for hyperparameters that have been evaluated."""
+    grads, point = prepare(step, updates, state, params)
+    return step_from(step, updates, grads, point, state, params, extra_args)
 
 
-@dataclasses.dataclass(frozen=True)
-class Context:
-    """What a rule may know about this step. Trees hold None where there is no gradient."""
-
-    learning_rate: Any
-    count: Array | None
-    point: PyTree
-    """The parameters in at least float32; None unless the step needs them."""
-    params: PyTree
-    constraint: Product
-    rows: PyTree
-    """Under `sparse.lazy`, the `Rows` given for each leaf."""
-    settling: bool
-    extra_args: dict[str, Any]
-
-
-class Proposal(NamedTuple):
-    """The move that a rule would make with no set and no penalty."""
-
-    move: PyTree
-    metric: PyTree = None
-    penalty_weight: Any = None
-    """How many steps' worth of penalty to apply, if not those elapsed."""
-
-
-class Rule(NamedTuple):
-    """A method: how it starts, and what it proposes at each step."""
-
-    init: Callable[[PyTree], Any]
-    propose: Callable[[PyTree, Any, Context], tuple[Proposal, Any]]
-    needs_point: bool = False
-    needs_count: bool = False
-    row_by_row: bool = True
-    """Whether leaving out the rows with no gradient is meaningful."""
-
-
-def step(
-    rule: Rule,
-    learning_rate: optax.ScalarOrSchedule,
-    *,
-    constraint: PyTree = None,
-    penalty: PyTree = None,
-    weight_decay: optax.ScalarOrSchedule | None = None,
-    weight_decay_mask: Any = None,
-) -> optax.GradientTransformationExtraArgs:
-    """Makes an optimizer of a rule. `preconditioned` describes the arguments."""
-    check_rate("learning_rate", learning_rate)
-    if weight_decay is not None:
-        check_rate("weight_decay", weight_decay)
-    if isinstance(weight_decay, int | float) and weight_decay == 0:
-        weight_decay = None
-    regulariser = Regulariser(constraint, penalty)
-    reasons = {
-        "`constraint`": regulariser.sets.sets,
-        "`penalty`": regulariser.penalties,
-        "`weight_decay`": weight_decay is not None,
-        "this method": rule.needs_point,
-    }
-    needs_params = next((reason for reason, holds in reasons.items() if holds), None)
-
-    def init(params: PyTree) -> StepState:
-        regulariser.check(params)
-        count = (
-            jnp.zeros((), jnp.int32) if rule.needs_count else new_count(learning_rate, weight_decay)
-        )
-        narrow = any(map(is_narrow, jax.tree.leaves(params)))
-        if not narrow:
-            return StepState(count, rule.init(params), None)
-        master = _masters(params)
-        wide = jax.tree.map(lambda p, x: p if x is None else x, params, master)
-        return StepState(count, rule.init(wide), master)
-
-    def update(
-        updates: PyTree,
-        state: StepState,
-        params: PyTree = None,
-        *,
-        touched_rows: TouchedRows | None = None,
-        step_reports: list[StepReport] | None = None,
-        **extra_args: Any,
-    ) -> tuple[PyTree, StepState]:
-        reason = needs_params or (None if state.master is None else "half precision")
-        if reason and params is None:
-            raise ValueError(f"{reason} needs the parameters: call `update(grads, state, params)`.")
-        if step_reports is not None:
-            paths = tuple(by_path(updates))
-            step_reports.append(StepReport(paths, regulariser.sets, regulariser.penalties))
-        grads, point = _prepare(updates, params, state.master, with_point=bool(reason))
-        rows = _rows_of(grads, touched_rows, rule)
-        settling = touched_rows is not None and touched_rows.settling
-        count = state.count
-        if settling:  # the last step's hyperparameters still hold, and no gradient is new
-            count = None if count is None else jnp.maximum(count - 1, 0)
-            grads = jax.tree.map(jnp.zeros_like, grads)
-
-        rate = current(learning_rate, count)
-        context = Context(rate, count, point, params, regulariser.sets, rows, settling, extra_args)
-        proposal, inner = rule.propose(grads, state.inner, context)
-        move = proposal.move
-        if weight_decay is not None:
-            mask = True if weight_decay_mask is None else weight_decay_mask
-            flags = select(mask, params, "weight_decay_mask")
-            move = _decay(move, point, rate * current(weight_decay, count), flags, rows)
-        targets = regulariser.apply(point, params, proposal._replace(move=move), rate, rows)
-        updates, master = _finish(updates, params, state.master, point, move, targets)
-        return updates, StepState(increment(state.count), inner, master)
-
-    return optax.GradientTransformationExtraArgs(init, update)
-
-
-@jax.jit
-def _masters(params: PyTree) -> PyTree:
-    return jax.tree.map(lambda p: widen(p) if is_narrow(p) else None, params)
-
-
-def _prepare(
-    updates: PyTree, params: PyTree, master: PyTree, with_point: bool
-) -> tuple[PyTree, PyTree]:
-    """Checks the gradients; returns them and the point in the working dtypes."""
+def prepare(step: Step, updates: PyTree, state: StepState, params: PyTree) -> tuple[PyTree, PyTree]:
+    """Checks the gradients; returns them and, if it is needed, the point, in the working dtypes."""
+    with_point = params is not None and (step.why_params() is not None or state.master is not None)
     like = updates if params is None else params
     grads = gradient_leaves(updates, like)
     check_shapes(grads, like)
     points = []
-    for i, (leaf, own) in enumerate(zip(*nodes_at_leaves(like, like, master), strict=True)):
+    for i, (leaf, own) in enumerate(zip(*nodes_at_leaves(like, like, state.master), strict=True)):
         active = grads[i] is not None and is_inexact(leaf)
         grads[i] = _as_working(grads[i], leaf) if active else None
         points.append(_exact(leaf, own) if active and with_point else None)
@@ -202,62 +57,75 @@ def _exact(param: Any, master: Array | None) -> Array:
     return jnp.where(round_to(master, param.dtype) == widen(param), master, widen(param))
 
 
-def _rows_of(grads: PyTree, touched: TouchedRows | None, rule: Rule) -> PyTree:
-    """Under `sparse.lazy`, the tree of the `Rows` given for each leaf."""
-    if touched is None:
-        return None
-    paths = by_path(grads)
-    rows = [touched.rows.get(path) for path in paths]
-    for path, given in zip(paths, rows, strict=True):
-        if not rule.row_by_row and given is not None and given.ids is not None:
-            raise ValueError(
-                f"This method moves or couples rows that have no gradient, so it cannot update "
-                f"{describe(path)} lazily. Use a dense gradient, or another method for that leaf."
-            )
-    return structure_of(grads).unflatten(rows)
+def step_from(
+    step: Step,
+    updates: PyTree,
+    grads: PyTree,
+    point: PyTree,
+    state: StepState,
+    params: PyTree,
+    extra_args: dict[str, Any],
+    *,
+    point_moved: bool = False,
+) -> tuple[PyTree, StepState]:
+    """Steps from `point`, which with `point_moved` is no longer where `params` is."""
+    now = Context(step.learning_rate, state.count, point, params, step.regulariser, extra_args)
+    proposal, inner = step.rule.propose(grads, state.inner, now)
+    if step.weight_decay is not None:
+        proposal = proposal._replace(move=_decayed(step, proposal.move, point, params))
+    goal = None if point is None else destination(step, proposal, point, params)
+    # A plain move is its own update, which is cheaper and more exact than a difference of points.
+    move = None if point_moved else proposal.move
+    updates, master = round_into_updates(step, updates, params, state.master, move, goal)
+    return updates, StepState(increment(state.count), inner, master)
+
+
+def destination(step: Step, proposal: Proposal, point: PyTree, params: PyTree) -> PyTree:
+    """Where a proposal leads, once the penalties and sets are applied in its metric."""
+    step.regulariser.check_frozen(point, params)
+    size = step.learning_rate if proposal.penalty_step is None else proposal.penalty_step
+    size = jnp.asarray(size, scalar_dtype(point))
+    return step.regulariser.prox(jax.tree.map(jnp.add, point, proposal.move), proposal.metric, size)
 
 
 @jax.jit
-def _decay_leaf(move: Array, x: Array, rate: Array, flag: Any, elapsed: Array | None) -> Array:
-    shrink = jnp.where(flag, real_like(rate, x), 0)
-    if elapsed is not None:
-        k = elapsed.astype(shrink.dtype)
-        gentle = -jnp.expm1(k * jnp.log1p(-jnp.minimum(shrink, 0.5)))
-        shrink = jnp.where(shrink < 0.5, gentle, 1 - (1 - shrink) ** k)
-    return move - shrink.astype(x.dtype) * x
+def _decay_leaf(move: Array, x: Array, rate: Array, decay: Array) -> Array:
+    return move - (real_like(rate, x) * real_like(decay, x)).astype(x.dtype) * x
 
 
-def _decay(move: PyTree, point: PyTree, rate: Array, flags: list[Any], rows: PyTree) -> PyTree:
-    """Adds decoupled weight decay, compounded over the elapsed steps, to a move."""
-    leaves = zip(flags, *nodes_at_leaves(move, move, point, rows), strict=True)
+def _decayed(step: Step, move: PyTree, point: PyTree, params: PyTree) -> PyTree:
+    leaves = zip(step.decays(params), *nodes_at_leaves(move, move, point), strict=True)
     return structure_of(move).unflatten(
-        None if m is None else _decay_leaf(m, x, rate, flag, lazy and lazy.elapsed())
-        for flag, m, x, lazy in leaves
+        _decay_leaf(m, x, step.learning_rate, step.weight_decay) if flag and m is not None else m
+        for flag, m, x in leaves
     )
 
 
-def _finish(
-    grads: PyTree, params: PyTree, master: PyTree, point: PyTree, move: PyTree, targets: Any
+def round_into_updates(
+    step: Step, grads: PyTree, params: PyTree, master: PyTree, move: PyTree, goal: PyTree
 ) -> tuple[PyTree, PyTree]:
-    """The updates, in the dtypes of the gradients, and the new master copies."""
-    leaves = nodes_at_leaves(move, grads, params, master, point, move)
-    targets = targets or [None] * len(leaves[0])
+    """The updates that reach `goal`, in the dtypes of the gradients, and the new master copies."""
+    like = grads if params is None else params
+    terms, bounds = step.regulariser.terms(like), step.regulariser.bounds(like)
+    leaves = zip(
+        terms, bounds, *nodes_at_leaves(like, grads, params, master, move, goal), strict=True
+    )
     updates, masters = [], []
-    for target, g, param, own, x, m in zip(targets, *leaves, strict=True):
-        if m is None:
+    for term, (lower, upper), g, param, own, m, target in leaves:
+        known = target if m is None else m
+        if known is None:
             update = _no_update(g, param)
         else:
-            same_kind = is_inexact(g) and jnp.iscomplexobj(g) == jnp.iscomplexobj(m)
-            dtype = jnp.result_type(g) if same_kind else m.dtype
-            if target is None and own is None:
+            same_kind = is_inexact(g) and jnp.iscomplexobj(g) == jnp.iscomplexobj(known)
+            dtype = jnp.result_type(g) if same_kind else known.dtype
+            if m is not None and own is None and not any(term):
                 update = cast(m, dtype)
             else:
-                goal, lower, upper = (x + m, None, None) if target is None else target
-                update, goal = update_to_reach(goal, param, lower, upper, dtype)
-                own = None if own is None else goal
+                update, target = update_to_reach(target, param, lower, upper, dtype)
+                own = None if own is None else target
         updates.append(update)
         masters.append(own)
-    structure = structure_of(move)
+    structure = structure_of(like)
     return structure.unflatten(updates), None if master is None else structure.unflatten(masters)
 
 

@@ -12,9 +12,12 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
+from jax.typing import ArrayLike
 
 from adagrad_jax._numerics import as_scalar, filled_like, is_inexact, widen, working_dtype
 from adagrad_jax._trees import PyTree, by_path, describe, is_none, nodes_at_leaves, structure_of
+
+ScalarOrSchedule = ArrayLike | Callable[[Array], ArrayLike]
 
 
 def gradient_leaves(updates: PyTree, like: PyTree) -> list[Any]:
@@ -68,20 +71,18 @@ def stateful(
     inputs: int = 0,
     per_entry: bool = True,
 ) -> Callable[..., tuple[PyTree, ...]]:
-    """Lifts `kernel(g, *state, *scalars, elapsed) -> (*outputs, *state)` to trees.
+    """Lifts `kernel(g, *state, *scalars) -> (*outputs, *state)` to trees.
 
-    The result takes `(updates, state, *scalars, rows=None)`, where `state` is a tuple of trees
+    The result takes `(updates, state, *scalars)`, where `state` is a tuple of trees
     whose last `inputs` are read but not returned. A leaf with no gradient keeps its state and
-    outputs None. `elapsed` is None unless `rows`, a tree of `Rows`, is given.
+    outputs None.
     """
 
     @jax.jit
     def on_leaf(g: Array, state: list[Array], *rest: Any) -> tuple[Any, ...]:
         return kernel(_like(g, state[0]), *state, *rest)
 
-    def on_trees(
-        updates: PyTree, state: tuple[PyTree, ...], *scalars: Any, rows: PyTree = None
-    ) -> tuple[PyTree, ...]:
+    def on_trees(updates: PyTree, state: tuple[PyTree, ...], *scalars: Any) -> tuple[PyTree, ...]:
         like, kept = state[0], len(state) - inputs
         grads = gradient_leaves(updates, like)
         if per_entry:
@@ -90,8 +91,8 @@ def stateful(
         results = [
             (*[None] * outputs, *own[:kept])
             if g is None or own[0] is None
-            else on_leaf(g, own, *cast(own[0]), lazy and lazy.elapsed())
-            for g, lazy, *own in zip(grads, *nodes_at_leaves(like, rows, *state), strict=True)
+            else on_leaf(g, own, *cast(own[0]))
+            for g, *own in zip(grads, *nodes_at_leaves(like, *state), strict=True)
         ]
         structure = structure_of(like)
         return tuple(structure.unflatten(r[i] for r in results) for i in range(outputs + kept))
@@ -125,6 +126,25 @@ def stateless(kernel: Callable[..., Array]) -> Callable[..., PyTree]:
         return jax.tree.map(lambda x: on_leaf(x, *cast(x)) if is_inexact(x) else None, updates)
 
     return on_tree
+
+
+@stateless
+def squarable(g: Array) -> Array:
+    """Gradients capped at about 1e18 in float32, so that their squares can be summed.
+
+    An adaptive step hardly depends on a gradient's scale. Infinity becomes NaN, to be seen.
+    """
+    limit = 2.0 ** (jnp.finfo(g.dtype).maxexp // 2 - 4)
+
+    def cap(x: Array) -> Array:
+        return jnp.clip(x, -limit, limit) + jax.lax.stop_gradient(x - x)
+
+    return jax.lax.complex(cap(g.real), cap(g.imag)) if jnp.iscomplexobj(g) else cap(g)
+
+
+def varies(hyperparameter: Any) -> bool:
+    """Whether it can change between steps. `optax.inject_hyperparams` passes JAX arrays."""
+    return callable(hyperparameter) or isinstance(hyperparameter, jax.Array)
 
 
 def new_count(*hyperparameters: Any) -> Array | None:

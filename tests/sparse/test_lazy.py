@@ -1,5 +1,6 @@
-"""Lazy updates, against the dense run."""
+"""Lazy updates, against the dense run: they are equal once caught up, or `lazy` refuses."""
 
+import functools
 import re
 
 import chex
@@ -8,125 +9,235 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
 
 import adagrad_jax as aj
 from adagrad_jax.penalties import L1, ElasticNet, GroupLasso
+from adagrad_jax.primitives import root, running_max, second_moment
+from adagrad_jax.sets import Box, L1Ball, L2Ball, Simplex
 from adagrad_jax.sparse import RowSparse, catch_up, lazy, to_dense
+
+pytestmark = pytest.mark.usefixtures("x64")
 
 ROWS, STEPS = 30, 25
 _rng = np.random.default_rng(0)
-PARAMS = {
-    "table": _rng.uniform(0.1, 0.4, (ROWS, 3)),
-    "weights": _rng.uniform(0.1, 0.4, ROWS),
-    "bias": np.array(0.2),
-}
+PARAMS = {"table": _rng.uniform(-1, 1, (ROWS, 3)), "bias": np.array(0.2)}
+COSINE = optax.warmup_cosine_decay_schedule(0.0, 0.3, 5, STEPS)
 
 
-def run(tx, densify=False, size=6, params=PARAMS, ids=None, scale=1.0):
-    """Trains on fixed gradients, with duplicate and padding ids; the last row is never touched."""
-    rng = np.random.default_rng(1)
-    ids = rng.choice([*range(ROWS - 1), ROWS + 5], (STEPS, size)) if ids is None else ids
-    values = jnp.asarray(scale * rng.normal(size=(*ids.shape, 3)), params["table"].dtype)
+def gradients(seed=1, size=6, scale=1.0):
+    """Ids with duplicates and padding, which never touch the last row, and their gradients."""
+    rng = np.random.default_rng(seed)
+    ids = rng.choice([*range(ROWS - 1), ROWS + 5], (STEPS, size))
+    return ids, scale * rng.normal(size=(STEPS, size, 3))
 
+
+def run(tx, batches, params=PARAMS, state=None, dense=False):
     def body(carry, batch):
-        ids, rows = batch
-        grads = {
-            "table": RowSparse(ids, rows, ROWS),
-            "weights": RowSparse(ids[::-1], rows[:, 0], ROWS),
-            "bias": rows[0, 0],
-        }
-        updates, state = tx.update(to_dense(grads) if densify else grads, carry[1], carry[0])
+        ids, rows = batch[0], batch[1].astype(params["table"].dtype)
+        grads = {"table": RowSparse(ids, rows, ROWS), "bias": rows[0, 0]}
+        updates, state = tx.update(to_dense(grads) if dense else grads, carry[1], carry[0])
         return (optax.apply_updates(carry[0], updates), state), None
 
-    return jax.lax.scan(body, (params, tx.init(params)), (ids, values))[0]
+    return jax.lax.scan(body, (params, tx.init(params) if state is None else state), batches)[0]
+
+
+def caught_up(tx, batches, params=PARAMS, state=None):
+    params, state = run(tx, batches, params, state)
+    return catch_up(tx, state, params)
+
+
+def on_table(term):
+    return {"table": term}
+
+
+def injected(method, **numbers):
+    return optax.inject_hyperparams(method)(**numbers)
+
+
+def partitioned(table, bias):
+    return optax.partition({"a": table, "b": bias}, {"table": "a", "bias": "b"})
+
+
+def plain(tx):
+    """A wrapper that passes no keyword on."""
+    return optax.GradientTransformation(tx.init, lambda g, s, p=None: tx.update(g, s, p))
+
+
+def bias_only(params):
+    return {"table": False, "bias": True}
 
 
 EXACT = {
     "sgd": aj.sgd(aj.schedules.inverse_sqrt(0.1)),
-    "adagrad": aj.adagrad(0.1, 0.1),
-    "rowwise": aj.rowwise_adagrad(0.1),
-    "norm": aj.adagrad_norm(0.1),
-    "rmsprop": aj.rmsprop(0.1),
+    "norm": aj.adagrad_norm(0.1, weight_decay=0.3),
+    "centred rmsprop": aj.rmsprop(0.1, centered=True, weight_decay=0.3),
     "adadelta": aj.adadelta(),
-    "stock": optax.adagrad(0.1),
-    "clipped": optax.chain(optax.clip_by_global_norm(1.0), aj.adagrad(0.1)),
-    "injected": optax.inject_hyperparams(aj.adagrad)(0.1),
-    "guarded": optax.apply_if_finite(aj.rmsprop(0.1), 1),
-    "partition": optax.partition(
-        {"a": aj.rowwise_adagrad(0.1), "b": optax.sgd(0.1)},
-        {"table": "a", "weights": "b", "bias": "b"},
+    "composed": aj.preconditioned(
+        0.1, None, optax.chain(second_moment(0.9), running_max(), root(1e-8))
     ),
+    "stock": optax.chain(optax.clip(0.5), optax.zero_nans(), optax.adagrad(0.1)),
+    "clipped": optax.chain(optax.clip_by_global_norm(1.0), aj.adagrad(0.1, penalty=L1(0.05))),
+    "partition": partitioned(aj.rowwise_adagrad(COSINE, weight_decay=0.5), optax.adamw(0.1)),
+    "scheduled decay": aj.sgd(0.1, weight_decay=COSINE),
+    "decay of everything": aj.sgd(lambda t: jnp.where(t == 9, 1.0, 0.1), weight_decay=1.0),
+    "scheduled decay and l1": plain(aj.adagrad(COSINE, 1.0, penalty=L1(0.05), weight_decay=0.3)),
+    "masked decay and l1": aj.sgd(
+        COSINE, penalty=L1(0.1), weight_decay=0.3, weight_decay_mask=bias_only
+    ),
+    "elastic net": aj.adagrad(0.1, 1.0, penalty=ElasticNet(0.05, 0.2), weight_decay=0.3),
+    "group lasso": aj.rowwise_adagrad(COSINE, 1.0, penalty=on_table(GroupLasso(0.1))),
     "box": aj.adagrad(
-        0.3, constraint=aj.sets.Box({"table": np.linspace(0, 0.1, ROWS)[:, None]}, 0.5)
+        COSINE,
+        1.0,
+        constraint=Box({"table": np.linspace(-0.5, 0.1, ROWS)[:, None]}, 0.5),
+        penalty=L1(0.05),
+        weight_decay=0.3,
     ),
-    "max norm": aj.adagrad(0.3, constraint={"table": aj.sets.L2Ball(0.7, axis=-1)}),
+    "max norm": aj.adagrad(0.3, constraint=on_table(L2Ball(0.7, axis=-1)), weight_decay=0.1),
+    "simplex": aj.rmsprop(0.03, constraint=on_table(Simplex(axis=-1))),
+    "injected schedule": injected(aj.rmsprop, learning_rate=COSINE, weight_decay=0.3),
+    "guarded": optax.apply_if_finite(injected(aj.ftrl, learning_rate=0.1, penalty=L1(0.05)), 1),
+    "ftrl": aj.ftrl(0.1, 1.0, penalty=ElasticNet(0.02, 0.1), constraint=Box(-0.5, 0.9)),
+    "scheduled ftrl": aj.ftrl(aj.schedules.inverse_sqrt(0.1)),
+    "dual averaging": aj.dual_averaging(COSINE, 1.0, penalty=on_table(GroupLasso(0.05))),
 }
 
 
+@functools.cache
+def both_runs(name):
+    tx = EXACT[name]
+
+    def both(batches, params):
+        first, second = (jax.tree.map(lambda x, s=s: x[s], batches) for s in np.s_[:10, 10:])
+        halfway = caught_up(lazy(tx), first, params)
+        return caught_up(lazy(tx), second, *halfway)[0], run(tx, batches, params, dense=True)[0]
+
+    return jax.jit(both)
+
+
 @pytest.mark.parametrize("name", EXACT)
-@pytest.mark.parametrize("size", [6, 2 * ROWS])
-def test_lazy_equals_the_dense_run(name, size, x64):
-    dense, sparse = run(EXACT[name], True, size)[0], run(lazy(EXACT[name]), False, size)[0]
-    chex.assert_trees_all_close(sparse, dense, atol=1e-12)
+@settings(max_examples=8, phases=[Phase.generate])
+@given(seed=st.integers(0, 99), power=st.integers(-6, 9), size=st.sampled_from([1e-3, 1, 1e3]))
+def test_a_run_that_has_caught_up_equals_the_dense_run(name, seed, power, size):
+    params = optax.tree.scale(size, PARAMS)
+    sparse, dense = both_runs(name)(gradients(seed, scale=10.0**power), params)
+    atol = 1e-12 * max(size, 1, np.abs(dense["table"]).max())
+    chex.assert_trees_all_close(sparse, dense, rtol=1e-9, atol=atol)
 
 
-@pytest.mark.parametrize(
-    "tx",
-    [
-        aj.ftrl(0.1, penalty=L1(0.5), penalize="sum", constraint=aj.sets.NonNegative()),
-        aj.dual_averaging(
-            0.1, penalty={"table": GroupLasso(0.1), "weights": ElasticNet(0.05, 0.1)}
-        ),
-    ],
-)
-def test_leaders_equal_the_dense_run_after_catching_up(tx, x64):
-    params = optax.tree.zeros_like(PARAMS)
-    sparse, state = run(lazy(tx), params=params)
+def test_more_ids_than_rows():
+    tx, batches = EXACT["scheduled decay and l1"], gradients(size=2 * ROWS)
     chex.assert_trees_all_close(
-        catch_up(lazy(tx), state, sparse)[0], run(tx, True, params=params)[0], atol=1e-9
+        caught_up(lazy(tx), batches)[0], run(tx, batches, dense=True)[0], atol=1e-12
     )
 
 
-@pytest.mark.parametrize(
-    "tx",
-    [
-        aj.adagrad(0.1, 1.0, weight_decay=0.3),
-        aj.adagrad(0.1, 1.0, penalty=ElasticNet(0.05, 0.2)),
-        aj.rowwise_adagrad(0.1, 1.0, penalty={"table": GroupLasso(0.15)}),
-        aj.ftrl(0.1, 1.0, penalty=L1(0.1)),
-        aj.adam(0.1, weight_decay=0.3),
-    ],
-)
-def test_missed_decay_and_penalties_are_paid_in_closed_form(tx, x64):
-    # With zero gradients only the shrinkage acts, whenever a row happens to be touched.
-    (params, state), dense = run(lazy(tx), scale=0.0), run(tx, True, scale=0.0)[0]
+def test_rows_wait_until_they_are_caught_up_once():
+    tx = lazy(aj.adadelta(weight_decay=0.1))
+    params, state = run(tx, gradients())
     chex.assert_trees_all_equal(params["table"][-1], PARAMS["table"][-1])
-    assert not np.allclose(dense["table"], PARAMS["table"])
-    params, state = catch_up(lazy(tx), state, params)
-    chex.assert_trees_all_close(params, dense, atol=1e-12)
-    chex.assert_trees_all_close(catch_up(lazy(tx), state, params), (params, state), atol=1e-15)
+    params, state = catch_up(tx, state, params)
+    dense = run(aj.adadelta(weight_decay=0.1), gradients(), dense=True)
+    chex.assert_trees_all_close((params, state.inner), dense, atol=1e-12)
+    chex.assert_trees_all_equal(catch_up(tx, state, params), (params, state))
 
 
-def test_catching_up_decays_an_idle_metric(x64):
-    tx = aj.adadelta()
-    params, state = run(lazy(tx))
+def test_a_skipped_step_is_not_a_missed_one():
+    ids, rows = gradients()
+    rows[[3, 11], 0] = np.nan
+    tx = optax.apply_if_finite(aj.rmsprop(0.1, weight_decay=0.3), 5)
+    ids[[3, 11], 0] = 0
     chex.assert_trees_all_close(
-        catch_up(lazy(tx), state, params)[1].inner, run(tx, True)[1], atol=1e-12
+        caught_up(lazy(tx), (ids, rows))[0], run(tx, (ids, rows), dense=True)[0], atol=1e-12
     )
 
 
+def test_a_frozen_table_does_not_fall_behind():
+    tx, table = lazy(aj.sgd(0.5, weight_decay=1.0)), {"t": jnp.ones(2)}
+    state, first_row = tx.init(table), {"t": RowSparse(jnp.array([0]), jnp.zeros(1), 2)}
+    for grads in (first_row, {"t": None}, first_row):
+        updates, state = tx.update(grads, state, table)
+        table = optax.apply_updates(table, updates)
+    np.testing.assert_allclose(catch_up(tx, state, table)[0]["t"], 0.25)
+
+
 @pytest.mark.parametrize(
-    "tx", [aj.adam(0.1), aj.sgd(0.1, 0.9), optax.adamw(0.1), optax.rmsprop(0.1)]
+    "wrap",
+    [
+        lambda tx: optax.chain(tx),
+        lambda tx: plain(aj.averaged(optax.apply_if_finite(tx, 1))),
+        lambda tx: partitioned(tx, optax.set_to_zero()),
+    ],
 )
-def test_momentum_and_stock_averages_pause_on_untouched_rows(tx, x64):
-    ids = np.array([[0], [1], [1]])
-    (early, before), (late, state) = run(lazy(tx), ids=ids[:1]), run(lazy(tx), ids=ids)
+def test_catching_up_reaches_lazy_through_wrappers(wrap):
+    tx = aj.adagrad(COSINE, weight_decay=0.5)
+    found = caught_up(wrap(lazy(tx)), gradients())[0]["table"]
+    np.testing.assert_allclose(found, run(tx, gradients(), dense=True)[0]["table"], atol=1e-12)
+
+
+def test_catching_up_an_nnx_optimizer():
+    model = nnx.Embed(4, 1, embedding_init=jax.nn.initializers.ones, rngs=nnx.Rngs(0))
+    tx = lazy(aj.sgd(lambda count: 0.5 / (count + 1), weight_decay=1.0))
+    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+    for _ in range(2):
+        optimizer.update(model, aj.sparse.grad(lambda m: 0 * m(jnp.array([0])).sum())(model))
+    for _ in range(2):  # the second call finds nothing left to do
+        assert catch_up(optimizer, model) is None
+        np.testing.assert_allclose(model.embedding[...], 0.5 * 0.75, rtol=1e-6)
+
+
+def test_missed_decay_is_accurate_after_ten_million_float32_steps():
+    steps = 10**7
+    tx = lazy(aj.sgd(optax.linear_schedule(1e-3, 0.0, steps), weight_decay=1e-4, penalty=L1(2e-5)))
+    x = jnp.ones(3, jnp.float32)
+
+    def body(t, carry):
+        row = jnp.where(t == steps - 10**5, 1, 0)[None]
+        updates, state = tx.update(RowSparse(row, jnp.zeros(1, "float32"), 3), carry[1], carry[0])
+        return optax.apply_updates(carry[0], updates), state
+
+    x, state = jax.lax.fori_loop(0, steps, body, (x, tx.init(x)))
+    kept = np.exp(-1e-4 * 1e-3 * steps / 2)  # dx/ds = -decay * x - l1, for s = the sum of the rates
+    np.testing.assert_allclose(catch_up(tx, state, x)[0][1:], 1.2 * kept - 0.2, rtol=2e-6)
+
+
+@pytest.mark.parametrize("catching_up", [True, False])
+def test_a_rate_that_must_be_constant_can_change_only_after_catching_up(catching_up):
+    tx = injected(aj.adagrad, learning_rate=0.1, penalty=ElasticNet(0.01, 0.2))
+    dense, (params, state) = run(tx, gradients(), dense=True), run(lazy(tx), gradients())
+    if catching_up:
+        params, state = catch_up(lazy(tx), state, params)
+    for own in (dense[1], state.inner.state):
+        own.hyperparams["learning_rate"] = jnp.array(0.05)
+    found = caught_up(lazy(tx), gradients(2), params, state)[0]
+    if catching_up:
+        chex.assert_trees_all_close(found, run(tx, gradients(2), *dense, True)[0], atol=1e-12)
+    else:
+        assert np.isnan(found["table"][-1]).all()
+
+
+@pytest.mark.parametrize("tx", [aj.adam(0.1), aj.sgd(0.1, 0.9), optax.adam(0.1)])
+def test_momentum_pauses_on_untouched_rows(tx):
+    ids, rows = np.array([[0], [1], [1]]), np.ones((3, 1, 3))
+    (early, before), (late, state) = run(lazy(tx), (ids[:1], rows[:1])), run(lazy(tx), (ids, rows))
     settled, after = catch_up(lazy(tx), state, late)
     chex.assert_trees_all_equal(early["table"][0], late["table"][0])
     chex.assert_trees_all_equal((settled, after.inner), (late, state.inner))
     for old, new in zip(jax.tree.leaves(before.inner), jax.tree.leaves(state.inner), strict=True):
         if old.ndim:
             chex.assert_trees_all_equal(old[0], new[0])
+
+
+@pytest.mark.parametrize(
+    "tx", [aj.adamw(COSINE, weight_decay=0.3), aj.sgd(COSINE, 0.9, penalty=L1(0.01))]
+)
+def test_momentum_does_not_pause_decay_or_a_penalty(tx):
+    found, dense = caught_up(lazy(tx), gradients())[0], run(tx, gradients(), dense=True)[0]
+    assert not np.allclose(dense["table"][-1], PARAMS["table"][-1])
+    np.testing.assert_allclose(found["table"][-1], dense["table"][-1], atol=1e-12)
 
 
 @pytest.mark.parametrize("method", [aj.adagrad, aj.ftrl])
@@ -143,73 +254,101 @@ def test_rare_rows_get_the_whole_penalty(method):
 
 
 def test_half_precision_tables_follow_the_dense_run():
-    params, tx = optax.tree.cast(jax.tree.map(jnp.asarray, PARAMS), jnp.bfloat16), aj.adagrad(1e-3)
+    params = optax.tree.cast(jax.tree.map(jnp.asarray, PARAMS), jnp.bfloat16)
     ids = np.random.default_rng(0).permuted(np.tile(np.arange(ROWS), (STEPS, 1)), axis=1)[:, :6]
+    tx, batches = aj.adagrad(1e-3, weight_decay=0.5), (ids, gradients()[1])
     chex.assert_trees_all_equal(
-        run(lazy(tx), params=params, ids=ids)[0], run(tx, True, params=params, ids=ids)[0]
+        caught_up(lazy(tx), batches, params)[0], run(tx, batches, params, dense=True)[0]
     )
 
 
-def test_wrappers_outside_lazy(x64):
-    tx = aj.adagrad(0.1)
-    _, state = run(aj.averaged(optax.apply_if_finite(lazy(tx), 1)))
-    chex.assert_trees_all_close(aj.average(state), aj.average(run(aj.averaged(tx), True)[1]))
+def decaying_rule(grads, state, now):
+    return aj.Proposal(jax.tree.map(lambda g, x: -g - x, grads, now.point)), state
 
 
-@pytest.mark.parametrize(
-    ("tx", "message"),
-    [
-        (aj.adagrad(0.1, constraint=aj.sets.L2Ball()), "ties the rows"),
-        (aj.adagrad(0.1, constraint={"table": aj.sets.Simplex(axis=0)}), "ties the rows"),
-        (aj.adagrad(0.1, constraint={"weights": aj.sets.Simplex(axis=-1)}), "ties the rows"),
-        (
-            optax.chain(
-                optax.masked(
-                    aj.sgd(0.1, constraint=aj.sets.L1Ball()),
-                    {"table": True, "weights": False, "bias": False},
-                )
-            ),
-            "ties the rows",
-        ),
-        (aj.adagrad(0.1, penalty={"table": GroupLasso(1.0, axis=0)}), "ties the rows"),
-        (optax.chain(optax.MultiSteps(aj.sgd(0.1), 2).gradient_transformation()), "MultiSteps"),
-        (aj.averaged(aj.sgd(0.1)), "averaged"),
-        (aj.accelerated_adagrad(0.1), "lazily"),
-        (aj.full_matrix_adagrad(0.1), "lazily"),
-    ],
-)
-def test_what_cannot_be_right_is_refused(tx, message, x64):
+REFUSED = {
+    "whole ball": (plain(aj.adagrad(0.1, constraint=L2Ball())), "ties the rows"),
+    "columns": (aj.adagrad(0.1, constraint=on_table(Simplex(axis=0))), "ties the rows"),
+    "masked": (partitioned(aj.sgd(0.1, constraint=L1Ball()), aj.sgd(0.1)), "ties the rows"),
+    "column groups": (aj.adagrad(0.1, penalty=on_table(GroupLasso(1.0, axis=0))), "ties the rows"),
+    "multi steps": (optax.MultiSteps(aj.sgd(0.1), 2).gradient_transformation(), "MultiSteps"),
+    "averaged": (aj.averaged(aj.sgd(0.1)), "averaged"),
+    "accelerated": (aj.accelerated_adagrad(0.1), "lazily"),
+    "full matrix": (aj.full_matrix_adagrad(0.1), "lazily"),
+    "decayed weights": (optax.chain(optax.add_decayed_weights(0.1), aj.sgd(0.1)), "weight_decay="),
+    "late decay": (optax.adamw(COSINE), "weight_decay="),
+    "decay as a direction": (aj.preconditioned(0.1, optax.add_decayed_weights(0.1)), "moves rows"),
+    "a rule that is wrong about itself": (
+        aj.step(aj.Rule(lambda p: (), decaying_rule, needs_point=True, idle_rows="stay"), 0.1),
+        "moves rows",
+    ),
+    "noise": (optax.noisy_sgd(0.1, key=0), "moves rows"),
+    "rescaled decay": (optax.chain(aj.sgd(0.1, weight_decay=0.1), optax.scale(2)), "last"),
+    "schedule free": (optax.contrib.schedule_free_adamw(0.1), "moves rows"),
+    "adafactor": (optax.adafactor(0.1), "cannot equal"),
+    "sm3": (partitioned(optax.sm3(0.1), aj.sgd(0.1)), "cannot equal"),
+    "block rms": (optax.chain(optax.clip_by_block_rms(1.0), aj.sgd(0.1)), "mean over"),
+    "stock rmsprop": (optax.rmsprop(0.1), r"aj\.rmsprop"),
+    "changing metric": (aj.rmsprop(0.1, penalty=L1(0.1)), "metric changes"),
+    "shared metric": (aj.adagrad_norm(0.1, penalty=L1(0.1)), "metric changes"),
+    "uneven group": (aj.adagrad(0.1, penalty=on_table(GroupLasso(0.1))), "rowwise_adagrad"),
+    "scheduled ridge": (aj.sgd(COSINE, penalty=ElasticNet(0.1, 0.1)), "under a schedule"),
+    "scheduled ftrl": (injected(aj.ftrl, learning_rate=COSINE, penalty=L1(0.1)), "schedule"),
+    "scheduled forgetting": (aj.rmsprop(0.1, COSINE), "decay is a schedule"),
+    "decay on a simplex": (
+        aj.sgd(0.1, weight_decay=0.1, constraint=on_table(Simplex(axis=-1))),
+        "out of Simplex",
+    ),
+    "half guarded": (
+        partitioned(optax.apply_if_finite(aj.rmsprop(0.1), 1), aj.sgd(0.1)),
+        "one guard",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_what_cannot_equal_the_dense_run_is_refused(name):
+    tx, message = REFUSED[name]
     with pytest.raises(ValueError, match=message):
-        run(lazy(tx))
+        jax.eval_shape(lambda: run(lazy(tx), gradients()))
+
+
+@pytest.mark.parametrize("name", ["whole ball", "full matrix", "late decay", "changing metric"])
+def test_dense_gradients_pass_through_whatever_the_optimizer(name):
+    tx = REFUSED[name][0]
+    params, state = run(lazy(tx), gradients(), dense=True)
+    chex.assert_trees_all_close(
+        catch_up(lazy(tx), state, params)[0], run(tx, gradients(), dense=True)[0], atol=1e-12
+    )
+
+
+def test_a_state_with_no_clock_is_refused_under_a_schedule():
+    state = lazy(injected(aj.sgd, learning_rate=0.1)).init(PARAMS)
+    tx = lazy(injected(functools.partial(aj.sgd, penalty=L1(0.1)), learning_rate=0.1))
+    with pytest.raises(ValueError, match=r"aj\.migrate"):
+        jax.eval_shape(lambda: run(tx, gradients(), state=state))
 
 
 @pytest.mark.parametrize(
-    "inner",
+    "tx",
     [
-        aj.adagrad(0.1),
-        aj.rowwise_adagrad(0.1, weight_decay=0.1),
-        aj.ftrl(0.1, penalty=L1(0.1)),
-        aj.rmsprop(0.1, constraint=aj.sets.L2Ball(axis=-1)),
-        optax.chain(optax.clip_by_global_norm(1.0), optax.adam(0.1, eps=1e-4)),
+        lazy(aj.adagrad(0.1)),
+        lazy(aj.rowwise_adagrad(COSINE, weight_decay=0.1, penalty=L1(0.1))),
+        lazy(aj.ftrl(0.1, penalty=L1(0.1))),
+        lazy(aj.rmsprop(0.1, constraint=L2Ball(axis=-1))),
+        lazy(optax.chain(optax.clip_by_global_norm(1.0), optax.adam(0.1, eps=1e-4))),
+        aj.averaged(lazy(aj.adagrad(0.1))),
     ],
 )
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.float16])  # XLA's CPU scatter has no bfloat16
-def test_a_donated_step_copies_no_table(inner, dtype):
-    tx = lazy(inner)
-
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.float16])
+def test_a_donated_step_copies_no_table(tx, dtype):
     def advance(table, state, ids):
         grads = aj.sparse.grad(lambda t: jnp.sum(t[ids] ** 2))(table)
         updates, state = tx.update(grads, state, table)
         return optax.apply_updates(table, updates), state
 
-    def compiled(rows):
-        table, ids = jax.ShapeDtypeStruct((rows, 16), dtype), jax.ShapeDtypeStruct((64,), "int32")
-        return (
-            jax.jit(advance, donate_argnums=(0, 1))
-            .lower(table, jax.eval_shape(tx.init, table), ids)
-            .compile()
-        )
-
-    small, large = compiled(10**4), compiled(10**7)
-    assert large.memory_analysis().temp_size_in_bytes == small.memory_analysis().temp_size_in_bytes
-    assert not re.search(r"\[10000000[^=]* copy\(", large.as_text())
+    table, ids = jax.ShapeDtypeStruct((10**7, 16), dtype), jax.ShapeDtypeStruct((64,), "int32")
+    step = jax.jit(advance, donate_argnums=(0, 1))
+    compiled = step.lower(table, jax.eval_shape(tx.init, table), ids).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 10**5
+    assert not re.search(r"\[10000000[^=]* copy\(", compiled.as_text())

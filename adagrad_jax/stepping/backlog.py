@@ -1,0 +1,220 @@
+"""Catching up: where rows and their state would be, had they taken the steps that they missed."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from adagrad_jax._numerics import real_like, scalar_dtype
+from adagrad_jax._trees import (
+    Path,
+    PyTree,
+    by_path,
+    describe,
+    nodes_at_leaves,
+    nodes_of_type,
+    replace_nodes,
+    structure_of,
+)
+from adagrad_jax.geometry import Metric
+from adagrad_jax.penalties import ElasticNet
+from adagrad_jax.stepping import clock as clocks
+from adagrad_jax.stepping.channel import Rows, TouchedRows
+from adagrad_jax.stepping.missed import Forces, forces_on, obstacle, repeat_elastic_net
+from adagrad_jax.stepping.rule import Context, Step, StepState
+from adagrad_jax.stepping.timing import Forgetful, forgetting_rates, hyperparameters
+
+
+class _Leaf(NamedTuple):
+    """A leaf whose rows may be behind."""
+
+    path: Path
+    like: Array
+    rows: Rows
+    forces: Forces
+
+    def by_row(self, values: Array) -> Array:
+        """A number for each row, in the leaf's precision and shaped to broadcast against it."""
+        return jnp.expand_dims(real_like(values, self.like), range(values.ndim, self.like.ndim))
+
+    def needed_sums(self) -> list[int]:
+        return clocks.needed_sums(self.forces.decays, self.forces.penalty is not None)
+
+
+class Backlog:
+    """The steps that the given rows have missed.
+
+    Attributes:
+        inner: The rule's state, with the forgetting that it missed.
+    """
+
+    def __init__(
+        self,
+        step: Step,
+        state: StepState,
+        grads: PyTree,
+        point: PyTree,
+        params: PyTree,
+        touched: TouchedRows,
+        extra_args: dict[str, Any],
+    ) -> None:
+        self._step, self._touched, self._grads = step, touched, grads
+        rows = dict(zip(touched.paths, touched.rows, strict=True))
+        forces = forces_on(step, grads if params is None else params)
+        self._leaves = [
+            _Leaf(path, g, rows[path], acting) if g is not None and path in rows else None
+            for (path, g), acting in zip(by_path(grads).items(), forces, strict=True)
+        ]
+        count = None if state.count is None else jnp.maximum(state.count - 1, 0)
+        self._then = Context(1.0, count, point, params, step.regulariser, extra_args)
+        self._rates = forgetting_rates(step.rule, grads, state.inner, self._then)
+        dtype = scalar_dtype(grads) if touched.clock is None else touched.clock.sums.dtype
+        values = hyperparameters(step.at(count, params), self._rates, dtype)
+        self._clock = touched.clock and clocks.wound(touched.clock, values, touched.count)
+        self._stamps = {} if self._clock is None else by_path(self._clock.stamps)
+        self._latest = values if self._clock is None else self._clock.latest
+        nodes = zip(nodes_of_type(state.inner, Forgetful), self._rates, strict=False)
+        faded = [node.faded(self._each(self._kept, rate)) for node, rate in nodes]
+        self.inner = replace_nodes(state.inner, Forgetful, faded) if faded else state.inner
+
+    def _each(self, function: Any, *args: Any) -> PyTree:
+        values = (leaf and function(leaf, *args) for leaf in self._leaves)
+        return structure_of(self._grads).unflatten(values)
+
+    def _steps(self, leaf: _Leaf) -> Array:
+        """The steps that each row missed; NaN if what must be constant changed among them."""
+        last = leaf.rows.last
+        steps = leaf.by_row(jnp.maximum(self._touched.count - last, 0))
+        if self._clock is None:
+            return steps
+        since = self._clock.since[0 if leaf.forces.need_constant_rate(self._step.rule) else 2 :]
+        stale = leaf.by_row(jnp.max(since, initial=0) > last) > 0
+        return jnp.where(stale & (steps > 0), jnp.nan, steps)
+
+    def _kept(self, leaf: _Leaf, rate: Any) -> Array | None:
+        if callable(rate):
+            self._refuse(leaf, "its moving average's decay is a schedule. Make it a number")
+            return None
+        steps = self._steps(leaf)
+        return jnp.exp(steps * clocks.log_kept(real_like(rate, steps)))
+
+    def _refuse(self, leaf: _Leaf, reason: str) -> None:
+        """Raises for a table. A leaf with a dense gradient is never behind, so it needs nothing."""
+        if leaf.rows.ids is not None:
+            raise ValueError(
+                f"Lazy steps on {describe(leaf.path)} cannot equal dense ones, because {reason}, "
+                "or give that leaf a dense gradient."
+            )
+
+    def point(self) -> PyTree:
+        """The point, up to date; None if being idle does not move a row."""
+        rule, start = self._step.rule, self._then.point
+        acted_on = any(leaf and any(leaf.forces) for leaf in self._leaves)
+        if rule.idle_rows == "move" or not (acted_on or rule.locate):
+            return None
+        if rule.locate is not None:
+            proposal = rule.locate(self.inner, self._then)
+        else:
+            zeros = jax.tree.map(jnp.zeros_like, self._grads)
+            proposal, _ = rule.propose(zeros, self.inner, self._then)
+        metric = proposal.metric or Metric()
+        size = 1.0 if proposal.penalty_step is None else proposal.penalty_step
+        xs, weights, moves = nodes_at_leaves(start, start, metric.weights, proposal.move)
+        leaves = [self._if_exact(*pair) for pair in zip(self._leaves, weights, strict=True)]
+        ys = [leaf and x for leaf, x in zip(leaves, xs, strict=True)]
+
+        def prox(ys: list[Any], sizes: list[Any]) -> list[Any]:
+            ys, sizes = map(structure_of(start).unflatten, (ys, sizes))
+            return nodes_at_leaves(start, self._step.regulariser.prox(ys, metric, sizes))[0]
+
+        if rule.locate is not None:
+            ys = [leaf and y + move for leaf, y, move in zip(leaves, ys, moves, strict=True)]
+            ys = prox(ys, [size] * len(ys))
+        else:
+            # The first step alone can meet a row outside its set, and it precedes the clock's sums.
+            split = self._step.regulariser.has_sets or self._clock is not None
+            for early in (True, False) if split else (False,):
+                spans = [
+                    (None, None, None)
+                    if leaf is None
+                    else self._shrunk(leaf, y, b, size, early, split)
+                    for leaf, y, b in zip(leaves, ys, weights, strict=True)
+                ]
+                proxed = prox([span[0] for span in spans], [span[1] for span in spans])
+                ys = [
+                    None if y is None else jnp.where(span[2] > 0, new, y)
+                    for y, new, span in zip(ys, proxed, spans, strict=True)
+                ]
+
+        def settled(leaf: _Leaf | None, x: Array, y: Array) -> Array:
+            if leaf is None:
+                return x
+            steps = self._steps(leaf)
+            return jnp.where(steps == 0, x, jnp.where(steps > 0, y, jnp.nan))
+
+        return structure_of(start).unflatten(map(settled, leaves, xs, ys))
+
+    def _if_exact(self, leaf: _Leaf | None, weights: Array | None) -> _Leaf | None:
+        """The leaf, if it can be behind and has a closed form."""
+        step = self._step
+        if leaf is None or not leaf.rows.shape or not (any(leaf.forces) or step.rule.locate):
+            return None
+        if not leaf.forces.separate_rows(len(leaf.rows.shape)):
+            return None
+        scheduled = callable(step.learning_rate) or callable(step.weight_decay)
+        # State that is there with no parameters, such as one sum for the whole tree, is shared.
+        shared = leaf.forces.penalty and jax.tree.leaves(jax.eval_shape(lambda: step.rule.init(())))
+        reason = obstacle(
+            leaf.forces,
+            step.rule,
+            weights,
+            scheduled=scheduled or self._touched.scheduled,
+            metric_changes=step.rule.idle_rows != "pause" and bool(self._rates or shared),
+        )
+        if reason is None:
+            return leaf
+        self._refuse(leaf, reason)
+        return None
+
+    def _shrunk(
+        self, leaf: _Leaf, x: Array, weights: Any, gain: Any, early: bool, split: bool
+    ) -> tuple[Array, Array, Array]:
+        """For the early or the later steps: `x` decayed, its proximal step, and their number."""
+        stamps, count, last = self._stamps.get(leaf.path), self._touched.count, leaf.rows.last
+        pace, origin = self._latest, jnp.int32(split)
+        if self._clock is not None and stamps is not None:
+            pace, origin = self._clock.first, clocks.origin(self._clock)
+        origin = jnp.minimum(origin, count)
+        steps = leaf.by_row(
+            jnp.maximum(origin - last if early else count - jnp.maximum(last, origin), 0)
+        )
+        rate, decay = real_like(pace[0], x), real_like(pace[1], x)
+        gain, log_kept = real_like(gain, x), clocks.log_kept(rate * decay * leaf.forces.decays)
+        if type(leaf.forces.penalty) is ElasticNet and not early:
+            weights = 1.0 if weights is None else weights
+            x = repeat_elastic_net(leaf.forces.penalty, x, weights, steps, log_kept, rate * gain)
+            return x, jnp.zeros_like(steps), steps
+        if self._clock is not None and stamps is not None and not early:
+            missed = clocks.since_stamp(self._clock, stamps, leaf.needed_sums())
+            missed = clocks.Missed(*map(leaf.by_row, missed))
+        else:
+            missed = clocks.repeated(steps, log_kept, rate)
+        return x * jnp.exp(missed.log_kept).astype(x.dtype), missed.length * gain, steps
+
+    def reply(self, after: Step | None) -> TouchedRows:
+        """The message to return once the rows are up to date, and have taken the step `after`."""
+        clock = self._clock
+        if clock is not None:
+            if after is not None:
+                values = hyperparameters(after, self._rates, clock.sums.dtype)
+                clock = clocks.ticked(clock, values, self._touched.count)
+            stamps = dict(self._stamps)
+            for leaf in self._leaves:
+                if leaf is not None and (old := stamps.get(leaf.path)) is not None:
+                    now = jnp.broadcast_to(clocks.stamp(clock, leaf.needed_sums()), old.shape)
+                    # Depending on the read keeps it first; otherwise XLA copies the stamps.
+                    stamps[leaf.path] = jnp.where(jnp.isnan(old), old, now)
+            clock = clock._replace(stamps=structure_of(clock.stamps).unflatten(stamps.values()))
+        return dataclasses.replace(self._touched, clock=clock, delivered=jnp.array(True))
