@@ -21,6 +21,7 @@ LAYERS = [
     ("primitives",),
     ("optimizers",),
     ("sparse",),
+    ("averaging", "migration"),
     ("solve",),
     ("",),
     ("lab",),

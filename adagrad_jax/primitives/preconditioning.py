@@ -7,6 +7,7 @@ import numpy as np
 import optax
 from jax import Array
 
+from adagrad_jax._arguments import fits
 from adagrad_jax._checks import is_concrete
 from adagrad_jax._numerics import real_like
 from adagrad_jax._reuse import bind
@@ -15,7 +16,6 @@ from adagrad_jax.geometry import Metric
 from adagrad_jax.primitives.moments import momentum as momentum_buffer
 from adagrad_jax.primitives.moments import rate_of
 from adagrad_jax.primitives.scaling import no_state
-from adagrad_jax.sets.base import fits
 from adagrad_jax.stepping import Context, Proposal, Rule, step
 from adagrad_jax.stepping.leafwise import ScalarOrSchedule, current, squarable
 from adagrad_jax.stepping.rule import MaskOrFunction

@@ -47,6 +47,7 @@ class Backlog:
     """The steps that the given rows have missed.
 
     Attributes:
+        step: The step, with its sets and penalties for just the given rows.
         inner: The rule's state, with the forgetting that it missed.
     """
 
@@ -60,8 +61,17 @@ class Backlog:
         touched: TouchedRows,
         extra_args: dict[str, Any],
     ) -> None:
-        self._step, self._touched, self._grads = step, touched, grads
-        rows = dict(zip(touched.paths, touched.rows, strict=True))
+        rows, self._whole = dict(zip(touched.paths, touched.rows, strict=True)), step
+        own = {path: rows[path] for path in by_path(grads) if path in rows}
+        tables = {path: (r.ids, r.shape) for path, r in own.items() if r.ids is not None}
+        if tables and step.rule.idle_rows == "move":
+            raise ValueError(
+                f"This method moves or couples rows that have no gradient, so it cannot update "
+                f"{describe(next(iter(tables)))} lazily. Use a dense gradient, or give that leaf "
+                "`adagrad` or `adam` with `optax.partition`."
+            )
+        step = dataclasses.replace(step, regulariser=step.regulariser.at_rows(tables))
+        self.step, self._touched, self._grads = step, touched, grads
         forces = forces_on(step, grads if params is None else params)
         self._leaves = [
             _Leaf(path, g, rows[path], acting) if g is not None and path in rows else None
@@ -71,7 +81,7 @@ class Backlog:
         self._then = Context(1.0, count, point, params, step.regulariser, extra_args)
         self._rates = forgetting_rates(step.rule, grads, state.inner, self._then)
         dtype = scalar_dtype(grads) if touched.clock is None else touched.clock.sums.dtype
-        values = hyperparameters(step.at(count, params), self._rates, dtype)
+        values = hyperparameters(self._whole.at(count, params), self._rates, dtype)
         self._clock = touched.clock and clocks.wound(touched.clock, values, touched.count)
         self._stamps = {} if self._clock is None else by_path(self._clock.stamps)
         self._latest = values if self._clock is None else self._clock.latest
@@ -89,7 +99,7 @@ class Backlog:
         steps = leaf.by_row(jnp.maximum(self._touched.count - last, 0))
         if self._clock is None:
             return steps
-        since = self._clock.since[0 if leaf.forces.need_constant_rate(self._step.rule) else 2 :]
+        since = self._clock.since[0 if leaf.forces.need_constant_rate(self.step.rule) else 2 :]
         stale = leaf.by_row(jnp.max(since, initial=0) > last) > 0
         return jnp.where(stale & (steps > 0), jnp.nan, steps)
 
@@ -110,7 +120,7 @@ class Backlog:
 
     def point(self) -> PyTree:
         """The point, up to date; None if being idle does not move a row."""
-        rule, start = self._step.rule, self._then.point
+        rule, start = self.step.rule, self._then.point
         acted_on = any(leaf and any(leaf.forces) for leaf in self._leaves)
         if rule.idle_rows == "move" or not (acted_on or rule.locate):
             return None
@@ -127,14 +137,14 @@ class Backlog:
 
         def prox(ys: list[Any], sizes: list[Any]) -> list[Any]:
             ys, sizes = map(structure_of(start).unflatten, (ys, sizes))
-            return nodes_at_leaves(start, self._step.regulariser.prox(ys, metric, sizes))[0]
+            return nodes_at_leaves(start, self.step.regulariser.prox(ys, metric, sizes))[0]
 
         if rule.locate is not None:
             ys = [leaf and y + move for leaf, y, move in zip(leaves, ys, moves, strict=True)]
             ys = prox(ys, [size] * len(ys))
         else:
             # The first step alone can meet a row outside its set, and it precedes the clock's sums.
-            split = self._step.regulariser.has_sets or self._clock is not None
+            split = self.step.regulariser.has_sets or self._clock is not None
             for early in (True, False) if split else (False,):
                 spans = [
                     (None, None, None)
@@ -158,7 +168,7 @@ class Backlog:
 
     def _if_exact(self, leaf: _Leaf | None, weights: Array | None) -> _Leaf | None:
         """The leaf, if it can be behind and has a closed form."""
-        step = self._step
+        step = self.step
         if leaf is None or not leaf.rows.shape or not (any(leaf.forces) or step.rule.locate):
             return None
         if not leaf.forces.separate_rows(len(leaf.rows.shape)):
@@ -192,7 +202,7 @@ class Backlog:
         )
         rate, decay = real_like(pace[0], x), real_like(pace[1], x)
         gain, log_kept = real_like(gain, x), clocks.log_kept(rate * decay * leaf.forces.decays)
-        if type(leaf.forces.penalty) is ElasticNet and not early:
+        if isinstance(leaf.forces.penalty, ElasticNet) and leaf.forces.has_ridge() and not early:
             weights = 1.0 if weights is None else weights
             x = repeat_elastic_net(leaf.forces.penalty, x, weights, steps, log_kept, rate * gain)
             return x, jnp.zeros_like(steps), steps
@@ -208,6 +218,7 @@ class Backlog:
         clock = self._clock
         if clock is not None:
             if after is not None:
+                after = dataclasses.replace(after, regulariser=self._whole.regulariser)
                 values = hyperparameters(after, self._rates, clock.sums.dtype)
                 clock = clocks.ticked(clock, values, self._touched.count)
             stamps = dict(self._stamps)

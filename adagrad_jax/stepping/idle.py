@@ -1,6 +1,5 @@
 """A step on some rows only: it brings them up to date, and then takes the dense step."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -9,7 +8,6 @@ import jax.numpy as jnp
 from adagrad_jax._trees import (
     PyTree,
     by_path,
-    describe,
     map_nodes,
     nodes_at_leaves,
     nodes_of_type,
@@ -33,18 +31,9 @@ def step_on_rows(
     extra_args: dict[str, Any],
 ) -> tuple[PyTree, StepState, TouchedRows]:
     """The updates of the given rows, their state, and the reply."""
-    own, given = by_path(updates), zip(touched.paths, touched.rows, strict=True)
-    tables = {path: (r.ids, r.shape) for path, r in given if r.ids is not None and path in own}
-    if tables and step.rule.idle_rows == "move":
-        raise ValueError(
-            f"This method moves or couples rows that have no gradient, so it cannot update "
-            f"{describe(next(iter(tables)))} lazily. Use a dense gradient, or give that leaf "
-            "`adagrad` or `adam` with `optax.partition`."
-        )
-    step = dataclasses.replace(step, regulariser=step.regulariser.at_rows(tables))
     grads, point = prepare(step, updates, state, params)
     backlog = Backlog(step, state, grads, point, params, touched, extra_args)
-    now, moved = step.at(state.count, params), backlog.point()
+    now, moved = backlog.step.at(state.count, params), backlog.point()
     updates, state = step_from(
         now,
         updates,

@@ -26,6 +26,10 @@ class Forces(NamedTuple):
         """Whether a row with no gradient keeps moving."""
         return self.decays or self.penalty is not None
 
+    def has_ridge(self) -> bool:
+        """Whether the penalty has a quadratic part, whose effect is not linear in the step size."""
+        return isinstance(self.penalty, ElasticNet) and not isinstance(self.penalty, L1)
+
     def separate_rows(self, ndim: int) -> bool:
         """Whether they act on each row alone."""
         return all(t is None or t.separates_rows(ndim) for t in (self.the_set, self.penalty))
@@ -34,7 +38,7 @@ class Forces(NamedTuple):
         """Whether the closed form holds only at one step size and weight decay."""
         if rule.idle_rows == "stay at a constant rate":
             return any(self)
-        return rule.locate is None and type(self.penalty) is ElasticNet
+        return rule.locate is None and self.has_ridge()
 
     def need_stamps(self, rule: Rule) -> bool:
         """Whether the closed form reads a clock's sums."""
@@ -75,22 +79,24 @@ def obstacle(
         )
     if penalty is None:
         return None
-    if type(penalty) not in (L1, ElasticNet, GroupLasso):
+    if not (penalty.is_a(ElasticNet) or penalty.is_a(GroupLasso)):
         return f"repeated steps of {type(penalty).__name__} have no closed form. Use `ftrl`"
     if metric_changes:
         return (
             "this method's metric changes while a row is idle, and the penalty's effect with it. "
             "Use `adagrad`, `rowwise_adagrad` or `ftrl`"
         )
-    if type(penalty) is GroupLasso and any(size > 1 for size in np.shape(weights)[1:]):
+    if penalty.is_a(GroupLasso) and any(size > 1 for size in np.shape(weights)[1:]):
         return "GroupLasso needs one metric for a whole row. Use `rowwise_adagrad` or `ftrl`"
     return None
 
 
 def _holds_shrunken_points(the_set: ConvexSet | None) -> bool:
     """Whether projecting once, after shrinking often, is the same as projecting every time."""
-    is_centred_ball = type(the_set) in (L1Ball, L2Ball) and getattr(the_set, "center", None) is None
-    return the_set is None or isinstance(the_set, Box) or is_centred_ball
+    if the_set is None or the_set.is_a(Box):
+        return True
+    is_ball = the_set.is_a(L1Ball) or the_set.is_a(L2Ball)
+    return is_ball and getattr(the_set, "center", None) is None
 
 
 def repeat_elastic_net(
