@@ -128,18 +128,16 @@ class Layout:
     """Where the blocks of each leaf lie. It follows from the leaves' shapes and dtypes alone.
 
     Attributes:
-        tilings: How each leaf is cut, by its index. Empty leaves and None have no entry.
-        slots: For each of those leaves, the place of each of its regions.
+        tilings: How each leaf is cut, by its index.
+        slots: For each leaf, the place of each of its regions.
         sizes: The number of blocks in each stack.
     """
 
-    def __init__(self, leaves: Sequence[Array | jax.ShapeDtypeStruct | None], block_size: int):
+    def __init__(self, leaves: Mapping[int, Array], block_size: int) -> None:
         self.tilings: dict[int, Tiling] = {}
         self.slots: dict[int, list[Slot]] = collections.defaultdict(list)
         self.sizes: dict[str, int] = collections.defaultdict(int)
-        for i, leaf in enumerate(leaves):
-            if leaf is None or leaf.size == 0:
-                continue
+        for i, leaf in leaves.items():
             self.tilings[i] = tiling(leaf.shape, block_size)
             for region in self.tilings[i].regions:
                 name = "{}_{}x{}".format(leaf.dtype.name, *region.block_shape)
@@ -147,8 +145,8 @@ class Layout:
                 self.sizes[name] += region.blocks
                 self.slots[i].append(Slot(name, start, self.sizes[name]))
 
-    def stack(self, leaves: Sequence[Array]) -> Stacks:
-        """The blocks of all the leaves."""
+    def stack(self, leaves: Mapping[int, Array]) -> Stacks:
+        """The blocks of all the leaves, which are given by index."""
         parts = collections.defaultdict(list)
         for i, tiles in self.tilings.items():
             for slot, part in zip(self.slots[i], cut(leaves[i], tiles), strict=True):

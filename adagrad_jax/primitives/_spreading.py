@@ -78,9 +78,15 @@ class Devices(NamedTuple):
         """
         if not self.mesh.explicit_axes:
             return function(*args)
+        leaves, structure = jax.tree.flatten(args)
+        arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, Array)}
+
+        def on_arrays(arrays: dict[int, Array]) -> PyTree:
+            return function(*structure.unflatten(arrays.get(*pair) for pair in enumerate(leaves)))
+
+        results, axes = placements(), self.mesh.explicit_axes
         with jax.sharding.use_abstract_mesh(self.mesh):
-            axes = self.mesh.explicit_axes
-            return jax.sharding.auto_axes(function, axes=axes, out_sharding=placements())(*args)
+            return jax.sharding.auto_axes(on_arrays, axes=axes, out_sharding=results)(arrays)
 
     def like(self, tree: PyTree) -> PyTree:
         """The placements that the arrays of `tree` have by their types."""
