@@ -64,10 +64,10 @@ def soap(
         The basis starts as the identity, so the first step is Adam's.
 
         >>> tx = aj.soap(0.5, nesterov=False)
-        >>> grads = jnp.array([[100.0, -0.25], [3.0, 0.0]])
+        >>> grads = jnp.array([[100.0, -0.25], [3.0, 1e-3]])
         >>> tx.update(grads, tx.init(grads))[0]
         Array([[-0.5,  0.5],
-               [-0.5, -0. ]], dtype=float32)
+               [-0.5, -0.5]], dtype=float32)
     """
     Regulariser(constraint, penalty).check_in_basis("soap")
     return in_eigenbasis(

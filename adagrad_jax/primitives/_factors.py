@@ -87,22 +87,24 @@ def new_factors(blocks: Array) -> Factors:
     return Factors(side(short, short > 1), side(long, long > 1 and is_squarish(short, long)))
 
 
-def gradient_in_basis(factors: Factors, blocks: Array) -> Array:
-    """The gradient's blocks in the basis, with nothing that overflows and no rounding noise.
+def _without_noise(rotation: Rotation, rotated: Array) -> Array:
+    """Zeros in place of the entries that are within the rounding error of a rotation.
 
-    Where a gradient has low rank, rotating leaves noise in place of zeros. An adaptive metric
-    would scale that up to a full step.
+    Gradients of low rank leave such entries, and an adaptive metric would scale them to full steps.
     """
-    info = jnp.finfo(blocks.dtype)
-    peak = jnp.max(jnp.abs(blocks), (1, 2), keepdims=True)
-    excess = jnp.maximum(peak / _LARGEST[info.bits], 1)
-    rotated = into(bases(factors), divide(blocks, lax.stop_gradient(excess)))
-    if factors.left.basis is None:
+    mixed = tuple(axis for axis, matrix in enumerate(rotation, 1) if matrix is not None)
+    if not mixed:
         return rotated
-    power = squared_modulus(rotated)
-    mixed = 1 if factors.right.basis is None else (1, 2)
-    noise = (2 * float(info.eps)) ** 2 * jnp.sum(power, mixed, keepdims=True)
-    return jnp.where(power < noise, 0, rotated)
+    power, error = squared_modulus(rotated), 4 * float(jnp.finfo(rotated.dtype).eps)
+    return jnp.where(power < error**2 * jnp.sum(power, mixed, keepdims=True), 0, rotated)
+
+
+def gradient_in_basis(factors: Factors, blocks: Array) -> Array:
+    """H, scaled down if sums of its squares could overflow."""
+    peak = jnp.max(jnp.abs(blocks), (1, 2), keepdims=True)
+    excess = jnp.maximum(peak / _LARGEST[jnp.finfo(blocks.dtype).bits], 1)
+    rotation = bases(factors)
+    return _without_noise(rotation, into(rotation, divide(blocks, lax.stop_gradient(excess))))
 
 
 def _eigenvalues(side: Side) -> Array:
@@ -209,4 +211,5 @@ def carry_over(statistic: Array, turn: Rotation, signed: Array) -> Array:
         return jnp.where(signed, a, squares.astype(a.dtype))
 
     wide = statistic.astype(jnp.promote_types(statistic.dtype, jnp.float32))
-    return into((weights(turn[0]), weights(turn[1])), wide).astype(statistic.dtype)
+    turned = into((weights(turn[0]), weights(turn[1])), wide)
+    return jnp.where(signed, _without_noise(turn, turned), turned).astype(statistic.dtype)

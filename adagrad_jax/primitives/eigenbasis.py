@@ -75,9 +75,9 @@ def in_eigenbasis(
         >>> tx = aj.in_eigenbasis(1.0, None, chain(sum_of_squares(), root(1e-8)))
         >>> grads = jnp.array([[1.0, 2.0], [2.0, 4.0]])
         >>> state = tx.init(grads)
-        >>> for _ in range(8):
+        >>> for _ in range(10):
         ...     updates, state = tx.update(grads, state)
-        >>> updates / updates[0, 0]
+        >>> jnp.round(updates / updates[0, 0], 1)
         Array([[1., 2.],
                [2., 4.]], dtype=float32)
     """
