@@ -12,7 +12,8 @@ from adagrad_jax.optimizers.ftrl import ftrl
 from adagrad_jax.optimizers.full_matrix import full_matrix_adagrad
 from adagrad_jax.optimizers.rmsprop import adadelta, rmsprop
 from adagrad_jax.optimizers.sgd import sgd
-from adagrad_jax.primitives import preconditioned
+from adagrad_jax.optimizers.soap import shampoo, soap
+from adagrad_jax.primitives import in_eigenbasis, preconditioned
 from adagrad_jax.solve import Certificate, Checkpoint, History, Result, log_steps, minimize, sweep
 from adagrad_jax.stepping import Context, Proposal, Rule, step
 
@@ -41,6 +42,7 @@ __all__ = [
     "ftrl",
     "full_matrix_adagrad",
     "geometry",
+    "in_eigenbasis",
     "log_steps",
     "migrate",
     "minimize",
@@ -52,6 +54,8 @@ __all__ = [
     "schedules",
     "sets",
     "sgd",
+    "shampoo",
+    "soap",
     "sparse",
     "step",
     "sweep",

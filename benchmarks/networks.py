@@ -128,8 +128,12 @@ def compile_times(report):
         rounds = [[seconds(tx, whole) for tx in contenders] for _ in range(2)]
         adamw, soap = map(min, zip(*rounds, strict=True))
         row = {"Work": work, "AdamW": duration(adamw), "`soap`": duration(soap)}
-        report.add("Networks: compiling a 12-layer transformer", row | {"Speed": ratio(adamw / soap)})
-    report.speedup("Compiling a 12-layer training step, `soap` against AdamW", [adamw / soap], 0.5, 1)
+        report.add(
+            "Networks: compiling a 12-layer transformer", row | {"Speed": ratio(adamw / soap)}
+        )
+    report.speedup(
+        "Compiling a 12-layer training step, `soap` against AdamW", [adamw / soap], 0.5, 1
+    )
 
 
 def run(report, data_dir):

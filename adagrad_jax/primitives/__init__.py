@@ -11,6 +11,7 @@ from adagrad_jax.primitives.accumulators import (
     total_sum_of_squares,
 )
 from adagrad_jax.primitives.chaining import chain
+from adagrad_jax.primitives.eigenbasis import in_eigenbasis
 from adagrad_jax.primitives.lookahead import nesterov_moment
 from adagrad_jax.primitives.moments import (
     first_moment,
@@ -27,6 +28,7 @@ __all__ = [
     "debias",
     "divide_by_count",
     "first_moment",
+    "in_eigenbasis",
     "momentum",
     "nesterov_moment",
     "preconditioned",

@@ -27,7 +27,9 @@ class Devices(NamedTuple):
         meshes = [jax.sharding.get_abstract_mesh()]
         meshes += [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(tree)]
         mesh = next((mesh for mesh in meshes if not mesh.empty), meshes[0])
-        return cls(mesh, () if mesh.manual_axes else tuple(a for a, n in mesh.shape.items() if n > 1))
+        return cls(
+            mesh, () if mesh.manual_axes else tuple(a for a, n in mesh.shape.items() if n > 1)
+        )
 
     def placement(self, shape: tuple[int, ...]) -> NamedSharding:
         """Gives each axis of the mesh to the first dimension that it divides: blocks, if it can."""

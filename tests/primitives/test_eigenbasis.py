@@ -88,7 +88,9 @@ def test_each_block_of_each_leaf_is_a_problem_of_its_own():
     for leaf, block, rotated in blocks:
         assert_close(block(found[leaf]), reference_moves("soap", block(gradients[leaf]), rotated))
     entries = gradients["scalar"], gradients["ragged"][:, 12]
-    assert_close((found["scalar"], found["ragged"][:, 12]), moves(optax.adam(RATE, b2=0.95), entries))
+    assert_close(
+        (found["scalar"], found["ragged"][:, 12]), moves(optax.adam(RATE, b2=0.95), entries)
+    )
 
 
 def test_the_defaults_follow_it_at_the_full_size_of_a_block():
@@ -167,7 +169,9 @@ def test_it_solves_a_correlated_problem_through_a_spike_where_adam_stalls(name):
         x = jnp.zeros(SHAPE)
         return np.linalg.norm(jax.lax.fori_loop(0, 1000, body, (x, tx.init(x)))[0] - goal)
 
-    assert distance(getattr(aj, name)(schedule), 1e4) < 0.01 < 0.3 < distance(optax.adam(schedule), 1)
+    assert (
+        distance(getattr(aj, name)(schedule), 1e4) < 0.01 < 0.3 < distance(optax.adam(schedule), 1)
+    )
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
@@ -234,7 +238,14 @@ def test_lapack_gets_one_matrix_at_a_time_even_under_vmap():
 SHAPES = [
     *[(), (1,), (1000,), (1, 1), (1, 500), (500, 1), (2, 3), (2, 64), (7, 4096), (10, 256)],
     *[(63, 64), (65, 64), (32, 64), (33, 64), (127, 131), (1009, 997), (150_000, 768)],
-    *[(3, 3, 1, 16), (7, 7, 3, 64), (3, 3, 256, 512), (768, 12, 64), (12, 64, 768), (12, 96, 4, 24)],
+    *[
+        (3, 3, 1, 16),
+        (7, 7, 3, 64),
+        (3, 3, 256, 512),
+        (768, 12, 64),
+        (12, 64, 768),
+        (12, 96, 4, 24),
+    ],
 ]
 
 

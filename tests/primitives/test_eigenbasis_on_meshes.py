@@ -28,7 +28,9 @@ def expected():
 
 def share_on_a_device(state):
     leaves = jax.tree.leaves(state)
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) for x in leaves) / sum(map(np.size, leaves))
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) for x in leaves) / sum(
+        map(np.size, leaves)
+    )
 
 
 @pytest.mark.parametrize(
@@ -37,7 +39,9 @@ def share_on_a_device(state):
     ids=["replicated parameters", "two axes", "explicit"],
 )
 def test_state_and_refreshes_are_spread(kind, sizes, spec, expected):
-    mesh = jax.make_mesh(sizes, ("x", "y")[: len(sizes)], (kind,) * len(sizes), devices=jax.devices("cpu"))
+    mesh = jax.make_mesh(
+        sizes, ("x", "y")[: len(sizes)], (kind,) * len(sizes), devices=jax.devices("cpu")
+    )
     with jax.set_mesh(mesh) if mesh.explicit_axes else contextlib.nullcontext():
         params = jax.device_put(PARAMS, NamedSharding(mesh, PartitionSpec(*spec)))
         gradients = jax.device_put(GRADIENTS, NamedSharding(mesh, PartitionSpec(None, *spec)))
@@ -46,7 +50,11 @@ def test_state_and_refreshes_are_spread(kind, sizes, spec, expected):
     chex.assert_trees_all_close(jax.device_get(iterates), expected, rtol=0, atol=2e-5)
     assert share_on_a_device(fresh) == share_on_a_device(state) < 1.01 / 8
     # The loops around LAPACK each go over two of the eleven blocks.
-    loops = [line for line in compiled.as_text().splitlines() if re.search(r"shard_map.*/while\"", line) and " while(" in line]
+    loops = [
+        line
+        for line in compiled.as_text().splitlines()
+        if re.search(r"shard_map.*/while\"", line) and " while(" in line
+    ]
     assert loops
     assert all(set(re.findall(r"f32\[(\d+),8,8\]", loop)) == {"2"} for loop in loops)
 
@@ -58,5 +66,7 @@ def test_inside_shard_map_each_device_runs_alone(expected):
         return follow(TX, params, jax.lax.pmean(gradients, "x"))[0]
 
     whole = PartitionSpec()
-    found = jax.jit(jax.shard_map(run, mesh=mesh, in_specs=whole, out_specs=whole))(PARAMS, GRADIENTS)
+    found = jax.jit(jax.shard_map(run, mesh=mesh, in_specs=whole, out_specs=whole))(
+        PARAMS, GRADIENTS
+    )
     chex.assert_trees_all_close(jax.device_get(found), expected, rtol=0, atol=2e-5)
