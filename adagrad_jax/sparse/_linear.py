@@ -111,6 +111,8 @@ def entries_of_result(
         Entries(*(whole_on(x, mesh) for x in value)) if isinstance(value, Entries) else value
         for value in operands
     ]
+    if name in ALIASES:
+        return operands[0]
     if name in SUMS_OVER_DEVICES:
         return operands[0].summed_over(equation.params["axes"])
     if name == "reduce_sum":

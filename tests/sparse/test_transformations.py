@@ -80,6 +80,10 @@ def pmean(grads):
     return (aj.sparse.pmean if isinstance(grads, RowSparse) else lax.pmean)(grads, "x")
 
 
+def alone(g, f, t, i):
+    return g(f)(t, i)
+
+
 def twice(g, f, t, i):
     return jax.grad(lambda t: jnp.sum(to_dense(g(f)(t, i)) ** 2))(t)
 
@@ -128,8 +132,11 @@ for _check in (True, False):
     }
 
 
-def agree(run, scale=1.0):
-    ours, theirs = jax.jit(lambda: (to_dense(run(sparse_grad)), run(jax.grad)))()
+def agree(run, loss, table, ids, scale=1.0):
+    def both(*args):
+        return to_dense(run(sparse_grad, loss, *args)), run(jax.grad, loss, *args)
+
+    ours, theirs = jax.device_get(jax.jit(both)(table, ids))
     size = max(np.abs(leaf).max() for leaf in jax.tree.leaves(theirs))
     assert size > 1e-3 * scale
     chex.assert_trees_all_equal_shapes_and_dtypes(ours, theirs)
@@ -138,14 +145,13 @@ def agree(run, scale=1.0):
 
 @pytest.mark.parametrize(("seed", "scale"), list(enumerate(np.logspace(-6, 9, 8).tolist(), 100)))
 def test_random_programs(seed, scale):
-    loss, table, ids = draw(seed, scale)
-    agree(lambda g: g(loss)(table, ids), scale)
+    agree(alone, *draw(seed, scale), scale)
 
 
 @pytest.mark.parametrize(("seed", "name"), list(enumerate(TRANSFORMATIONS)), ids=TRANSFORMATIONS)
 def test_transformations(seed, name):
     problem = draw(seed, custom=name != "jvp")  # a `custom_vjp` has no forward mode
-    agree(lambda g: TRANSFORMATIONS[name](g, *problem))
+    agree(TRANSFORMATIONS[name], *problem)
 
 
 def test_pmap():
@@ -174,7 +180,7 @@ def test_through_a_mesh_of_two_axes(table):
         return lax.psum(jnp.sin(t[ids] * (1 + lax.axis_index("y"))).sum(), ("x", "y"))
 
     loss = jax.shard_map(local, mesh=mesh, in_specs=(table, P("x")), out_specs=P())
-    agree(lambda g: g(loss)(t, ids))
+    agree(alone, loss, t, ids)
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
@@ -184,7 +190,7 @@ def test_meshes(kind, rows):
 
     def loss(t, ids, **placement):
         scaled = (0.5 * t).astype(jnp.float32)
-        rows = lax.map(lambda i: scaled.at[i].get(**placement), ids.T)
+        rows = lax.map(jax.checkpoint(lambda i: scaled.at[i].get(**placement)), ids.T)
         return jnp.sin(rows).sum() + jnp.cos(t.at[ids].get(**placement)).sum()
 
     expected = jax.jit(jax.grad(loss))(table, ids)
