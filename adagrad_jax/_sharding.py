@@ -73,9 +73,10 @@ def coordinates(ids: Array, shape: Sequence[int]) -> tuple[Array, ...]:
     return (ids // inner, *coordinates(ids % inner, shape[1:]))
 
 
-def _flattens(table: Array, depth: int) -> bool:
-    """Whether to index a stack as one long table, which is faster, but on a mesh moves rows."""
-    return depth > 1 and jax.typeof(table).sharding.mesh.empty
+def _is_local(table: Array) -> bool:
+    """Whether an array is on one device, where it can be reshaped without moving."""
+    mesh = jax.typeof(table).sharding.mesh
+    return mesh.empty or mesh.are_all_axes_manual
 
 
 def take_rows(table: Array, ids: Array, mode: str = "fill", *, depth: int = 1) -> Array:
@@ -83,7 +84,7 @@ def take_rows(table: Array, ids: Array, mode: str = "fill", *, depth: int = 1) -
 
     The ids count through the first `depth` axes.
     """
-    if _flattens(table, depth):
+    if depth > 1 and _is_local(table):
         return take_rows(lax.collapse(table, 0, depth), ids, mode)
     placement = None
     if _is_split(table) or _is_split(ids):
@@ -100,7 +101,7 @@ def take_rows(table: Array, ids: Array, mode: str = "fill", *, depth: int = 1) -
 
 def put_rows(table: Array, ids: Array, rows: Any, *, add: bool = False, depth: int = 1) -> Array:
     """Sets or adds to the rows that `take_rows` reads, ignoring ids past the end."""
-    if _flattens(table, depth):
+    if depth > 1 and _is_local(table):
         return put_rows(lax.collapse(table, 0, depth), ids, rows, add=add).reshape(table.shape)
     placement = jax.typeof(table).sharding if _is_split(table) or _is_split(rows) else None
     at = table.at[coordinates(ids, table.shape[:depth])]

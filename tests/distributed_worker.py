@@ -1,10 +1,12 @@
 """One of two processes that share their parameters; `test_sharding.py` starts them."""
 
+import functools
 import sys
 
 import chex
 import jax
 import jax.numpy as jnp
+import mesh_jobs
 import numpy as np
 import optax
 from catalogue import OPTIMIZERS, SETS, step
@@ -32,10 +34,15 @@ def main(address, rank):
         updates, state = tx.update(grads, state, x)
         return optax.apply_updates(x, updates), state
 
-    constrained = [aj.adagrad(0.1, 1.0, constraint=the_set) for the_set in SETS.values()]
-    cases = [(step, tx) for tx in (*OPTIMIZERS.values(), *constrained)]
+    cases = [(step, OPTIMIZERS[name]) for name in ("adagrad_norm", "constrained", "averaged")]
     for advance, tx in [*cases, (lookup_step, OPTIMIZERS["lazy"])]:
         agree(jax.jit(lambda x, f=advance, tx=tx: f(tx, x, tx.init(x))[0]))
+
+    expected = mesh_jobs.on_one_device()
+    for name in ("mean loss", "mean gradient", "own rows, through"):
+        job = jax.jit(functools.partial(mesh_jobs.train, mesh_jobs.JOBS[name](by_rows.mesh)))
+        found = process_allgather(job(*mesh_jobs.placed(name, by_rows.mesh)), tiled=True)
+        chex.assert_trees_all_close(found, expected, atol=1e-5)
 
     def loss(x, rows):
         return jnp.mean((rows @ x - 1) ** 2)

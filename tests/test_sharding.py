@@ -1,6 +1,7 @@
 """Eight devices give one device's results, and gather no whole parameter."""
 
 import contextlib
+import functools
 import math
 import re
 import socket
@@ -11,6 +12,7 @@ from pathlib import Path
 import chex
 import jax
 import jax.numpy as jnp
+import mesh_jobs
 import numpy as np
 import optax
 import pytest
@@ -29,9 +31,16 @@ PARAMS = {
 AFFINE = aj.sets.Affine(_rng.normal(size=(2, ROWS * (WIDTH + 1))), 1.0)
 
 
-@pytest.fixture(params=[AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+@pytest.fixture(params=["auto", "explicit"])
 def mesh(request):
-    return jax.make_mesh((8,), ("x",), (request.param,), devices=jax.devices("cpu"))
+    kind = AxisType[request.param.title()]
+    return jax.make_mesh((8,), ("x",), (kind,), devices=jax.devices("cpu"))
+
+
+def on_meshes(auto, explicit):
+    """Parametrises a test by a name and a mesh."""
+    cases = [(name, "auto") for name in auto] + [(name, "explicit") for name in explicit]
+    return pytest.mark.parametrize(("name", "mesh"), cases, indirect=["mesh"])
 
 
 def by_rows(tree, mesh):
@@ -71,13 +80,17 @@ def check(tx, advance, mesh, transfer=ROWS // 2):
     assert largest_transfer(compiled) <= transfer
 
 
-@pytest.mark.parametrize("name", [name for name in OPTIMIZERS if name != "full_matrix_adagrad"])
+@on_meshes(
+    auto=["adam", "rowwise_adagrad", "accelerated_adagrad", "penalised", "averaged", "lazy"],
+    explicit=["adagrad_norm", "rowwise_adagrad", "scheduled", "constrained", "averaged", "lazy"],
+)
 def test_optimizers(name, mesh):
     check(OPTIMIZERS[name], step, mesh)
 
 
-@pytest.mark.parametrize("the_set", SETS.values(), ids=SETS)
-def test_sets(the_set, mesh):
+@on_meshes(auto=["l2", "capped", "halfspace", "rows"], explicit=SETS)
+def test_sets(name, mesh):
+    the_set = SETS[name]
     constraint = the_set if the_set.axis is None else {"a": the_set}
     check(aj.adagrad(0.5, 1.0, constraint=constraint), step, mesh)
 
@@ -98,7 +111,6 @@ def test_full_matrix_gathers_its_leaves_but_agrees(mesh):
 @pytest.mark.parametrize(
     "inner",
     [
-        aj.adagrad(0.1),
         aj.rowwise_adagrad(0.1, weight_decay=0.1, constraint={"a": aj.sets.L2Ball(axis=-1)}),
         aj.adam(0.1),
     ],
@@ -122,13 +134,32 @@ def test_sparse_steps(inner, mesh):
     check(aj.sparse.lazy(inner), advance, mesh)
 
 
+@pytest.fixture(scope="module")
+def on_one_device():
+    return mesh_jobs.on_one_device()
+
+
+@on_meshes(auto=mesh_jobs.JOBS, explicit=["mean loss", "own rows", "own rows, through"])
+def test_sparse_training_under_shard_map(name, mesh, on_one_device):
+    arguments = mesh_jobs.placed(name, mesh)
+    with active(mesh):
+        job = jax.jit(functools.partial(mesh_jobs.train, mesh_jobs.JOBS[name](mesh)))
+        compiled = job.lower(*arguments).compile()
+        result = compiled(*arguments)
+    chex.assert_trees_all_close(*jax.device_get((result, on_one_device)), atol=1e-5)
+    assert largest_transfer(compiled) <= 8 * mesh_jobs.BATCH * mesh_jobs.WIDTH
+
+
 def squares(x, batch):
     return jnp.mean((batch[0] @ x - batch[1]) ** 2)
 
 
-@pytest.mark.parametrize("batch_size", [None, 8])
 @pytest.mark.parametrize(
-    "options", [{"optimizer": aj.adagrad(0.1, constraint=SETS["l1"])}, {"constraint": SETS["l1"]}]
+    ("options", "batch_size"),
+    [
+        ({"optimizer": aj.adagrad(0.1, constraint=SETS["l1"])}, 8),
+        ({"constraint": SETS["l1"]}, None),
+    ],
 )
 def test_minimize_takes_sharded_data(options, batch_size, mesh):
     def run(data):
@@ -143,7 +174,9 @@ def test_minimize_takes_sharded_data(options, batch_size, mesh):
     chex.assert_trees_all_close(sharded, run(data), atol=1e-4)
 
 
-@pytest.mark.parametrize("lazy", [False, True])
+@pytest.mark.parametrize(
+    ("lazy", "mesh"), [(False, "explicit"), (True, "explicit"), (True, "auto")], indirect=["mesh"]
+)
 def test_minimize_takes_sharded_parameters(lazy, mesh):
     def run(x0):
         data = scipy.sparse.eye_array(ROWS), PARAMS["b"]

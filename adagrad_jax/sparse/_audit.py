@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from adagrad_jax._arguments import resolve_axes
 from adagrad_jax._reuse import is_data
 from adagrad_jax._trees import Path, PyTree, by_path, describe, nodes_of_type, structure_of
 from adagrad_jax.sparse._idle_values import Argument, Mixing, Value, evaluate
@@ -32,6 +33,8 @@ def audit(
     extra_args: dict[str, Any],
 ) -> None:
     """Raises unless `update`, on the selected rows of `state`, can follow the dense run."""
+    if any(len(leading) > 1 for leading in selection.leading.values()):
+        _check_stacks(update, selection, state, extra_args)
     if is_data(update):  # one of this library's methods, with no wrapper
         return
     tables = selection.tables()
@@ -123,7 +126,8 @@ class _Rehearsed:
             return [moves[path] for path in rows], kept
 
         grads = tables_of(selection.grads)
-        own = [resized(o, x) for x, o in zip(leaves, owners, strict=True) if o is not None]
+        compact = zip(jax.tree.leaves(selection.read(state)), owners, strict=True)
+        own = [resized(owner, x) for x, owner in compact if owner is not None]
         self._jaxpr = jax.make_jaxpr(rehearse)(grads, grads, own, tables_of(selection.params))
 
     def run(self, rows: int, zero_state: bool) -> _Outcome:
@@ -135,6 +139,33 @@ class _Rehearsed:
         after = zip(self._owners, own, results[len(self._paths) :], strict=True)
         updates = dict(zip(self._paths, results, strict=False))
         return _Outcome(updates, {owner for owner, old, new in after if new != old})
+
+
+def _check_stacks(
+    update: optax.TransformUpdateExtraArgsFn,
+    selection: Selection,
+    state: optax.OptState,
+    extra_args: dict[str, Any],
+) -> None:
+    """Raises if a set or a penalty ties rows within one table of a stack."""
+
+    def check(report: Report) -> None:
+        leaves = by_path(report.params).items()
+        for (path, leaf), terms in zip(
+            leaves, report.step.regulariser.terms(report.params), strict=True
+        ):
+            for term in terms if path in selection.leading else ():
+                axis = getattr(term, "axis", None)
+                tied = [] if axis is None else resolve_axes(axis, leaf.ndim)
+                if any(a < len(selection.leading[path]) for a in tied):
+                    raise ValueError(
+                        f"{type(term).__name__} ties the rows of {describe(path)} together, so "
+                        "they cannot be updated lazily. Apply it to each row (`axis=-1`), or use a "
+                        "dense gradient."
+                    )
+
+    params = selection.grads if selection.params is None else selection.params
+    inquire(check, Transformation(None, update), selection.read(state), params, **extra_args)
 
 
 def _check_steps(

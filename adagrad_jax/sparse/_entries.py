@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from adagrad_jax._numerics import widen
-from adagrad_jax._sharding import coordinates, put_rows, varying, varying_axes
+from adagrad_jax._sharding import coordinates, put_rows, take_rows, varying, varying_axes
 
 Shape = tuple[int, ...]
 
@@ -64,12 +64,16 @@ class Entries(NamedTuple):
         )
 
     def added_to(self, array: Array) -> Array:
-        """`array` plus these entries."""
-        rows = self.rows.astype(array.dtype)
-        return put_rows(array, self.ids, rows, add=True, depth=self.depth(array.shape))
+        """`array` plus these entries, rounded to its dtype once."""
+        depth = self.depth(array.shape)
+        if self.rows.dtype.itemsize <= array.dtype.itemsize:
+            return put_rows(array, self.ids, self.rows.astype(array.dtype), add=True, depth=depth)
+        ids, rows = self.merged(array.shape)
+        rows += take_rows(array, ids, depth=depth).astype(rows.dtype)
+        return put_rows(array, ids, rows.astype(array.dtype), depth=depth)
 
     def summed_along(self, shape: Shape, axes: Sequence[int]) -> "Entries":
-        """The sum of the array along some axes. If they include all the ids' axes, it is one row."""
+        """The sum along some axes. If they include all that the ids count through, one row."""
         depth, ids, count = self.depth(shape), jnp.zeros_like(self.ids), 1
         for axis, index in enumerate(coordinates(self.ids, shape[:depth])):
             if axis not in axes:

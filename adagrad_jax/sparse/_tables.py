@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from adagrad_jax._numerics import filled_like, is_inexact, widen, working_dtype
 from adagrad_jax._sharding import put_rows, replicated, take_rows
@@ -24,10 +24,10 @@ from adagrad_jax.stepping.channel import Rows
 
 @jax.jit
 def new_marks(params: PyTree) -> PyTree:
-    """A zero for each row of each leaf, sharded like it."""
+    """A zero for each row of each leaf, sharded like it. A row lies along a stack's last axis."""
 
     def marks(leaf: Array) -> Array:
-        by_row = jnp.any(leaf != 0, axis=tuple(range(1, leaf.ndim)))
+        by_row = jnp.any(leaf != 0, axis=tuple(range(max(leaf.ndim - 1, 1), leaf.ndim)))
         return filled_like(by_row.astype(jnp.int32), 0)
 
     return jax.tree.map(lambda leaf: marks(leaf) if is_inexact(leaf) else None, params)
@@ -42,34 +42,33 @@ class Selection:
         params: The parameters, with each table replaced by those rows.
         rows: For the path of each floating-point leaf, which rows those are.
         marks: The marks, of which those of the touched rows have been used as scratch space.
+        leading: For the path of each table, the lengths of the axes that its ids count through.
     """
 
     grads: PyTree
     params: PyTree
     rows: dict[Path, Rows]
     marks: PyTree
+    leading: dict[Path, tuple[int, ...]]
 
     @classmethod
     def of(cls, updates: PyTree, params: PyTree, marks: PyTree) -> "Selection":
         """Merges the duplicates in each sparse gradient, and reads its rows."""
-        structure, rows = structure_of(marks), {}
+        structure, rows, leading = structure_of(marks), {}, {}
         grads, leaves, used = map(list, nodes_at_leaves(marks, updates, params, marks))
         for i, (path, last) in enumerate(by_path(marks).items()):
             grad, leaf = grads[i], leaves[i]
             if isinstance(grad, RowSparse):
-                shape = jnp.shape(last if leaf is None else leaf)
-                if grad.shape[: None if leaf is not None else len(shape)] != shape:
-                    raise ValueError(
-                        f"{describe(path)} has shape {shape}, "
-                        f"but its gradient has shape {grad.shape}."
-                    )
-                ids, grads[i], last, used[i] = _merge(grad, last)
-                rows[path] = Rows(grad.shape, ids, last)
-                leaves[i] = None if leaf is None else _read(leaf, ids)
+                _check_shape(path, grad, leaf, last)
+                depth, leading[path] = grad.depth, grad.shape[: grad.depth]
+                ids, merged, last, used[i] = _merge(grad, last)
+                grads[i] = _ranked(merged, depth)
+                rows[path] = Rows((grad.num_rows, *grads[i].shape[1:]), ids, _ranked(last, depth))
+                leaves[i] = None if leaf is None else _read(leaf, ids, depth)
             elif last is not None:
                 rows[path] = Rows(getattr(grad, "shape", ()), None, last)
         compact = None if params is None else structure.unflatten(leaves)
-        return cls(structure.unflatten(grads), compact, rows, structure.unflatten(used))
+        return cls(structure.unflatten(grads), compact, rows, structure.unflatten(used), leading)
 
     def tables(self) -> dict[Path, Rows]:
         """The leaves that have sparse gradients."""
@@ -84,37 +83,52 @@ class Selection:
             jax.tree.flatten_with_path(self.marks, is_none)[0], by_path(self.marks), strict=True
         )
         known = {keys: (path, own) for (keys, own), path in entries if own is not None}
-        tables = self.tables()
 
         def owner(keys: tuple[Any, ...], leaf: Any) -> Path | None:
             ends = (keys[start:] for start in range(len(keys) + 1))
             path, own = next((known[end] for end in ends if end in known), (None, None))
-            return path if path in tables and jnp.shape(leaf)[:1] == jnp.shape(own)[:1] else None
+            if path not in self.leading or jnp.shape(leaf)[:1] != jnp.shape(own)[:1]:
+                return None
+            if jnp.shape(leaf)[: len(self.leading[path])] != self.leading[path]:
+                raise ValueError(
+                    f"{describe(path)} is a stack of tables, and the optimizer keeps state for "
+                    "each whole table, as `rowwise_adagrad` does. Store the stack as one table of "
+                    "all its rows and reshape it in the model, or leave it out of `tables=`."
+                )
+            return path
 
         return [owner(keys, leaf) for keys, leaf in jax.tree.flatten_with_path(state)[0]]
 
-    def _ids(self, state: PyTree) -> list[Array | None]:
-        return [None if path is None else self.rows[path].ids for path in self.owners(state)]
+    def _at(self, path: Path) -> dict[str, Any]:
+        return {"ids": self.rows[path].ids, "depth": len(self.leading[path])}
 
     def read(self, state: PyTree) -> PyTree:
         """A state for just these rows."""
         leaves, structure = jax.tree.flatten(state)
-        pairs = zip(leaves, self._ids(state), strict=True)
-        return structure.unflatten(x if ids is None else _read(x, ids) for x, ids in pairs)
+        pairs = zip(leaves, self.owners(state), strict=True)
+        return structure.unflatten(
+            x if path is None else _read(x, **self._at(path)) for x, path in pairs
+        )
 
     def write(self, state: PyTree, compact: PyTree) -> PyTree:
         """The whole state, with these rows replaced."""
         leaves, structure = jax.tree.flatten(state)
-        triples = zip(leaves, self._ids(state), structure.flatten_up_to(compact), strict=True)
+        triples = zip(leaves, self.owners(state), structure.flatten_up_to(compact), strict=True)
         return structure.unflatten(
-            new if ids is None else put_rows(x, ids, new.astype(x.dtype)) for x, ids, new in triples
+            new if path is None else _write(x, rows=new, **self._at(path))
+            for x, path, new in triples
         )
 
     def scattered(self, updates: PyTree) -> PyTree:
         """The updates of these rows, with a `RowSparse` for each table."""
-        tables, (leaves,) = self.tables(), nodes_at_leaves(self.marks, updates)
+        (leaves,) = nodes_at_leaves(self.marks, updates)
+
+        def sparse(path: Path, rows: Array) -> RowSparse:
+            at = self._at(path)
+            return RowSparse(at["ids"], lax.collapse(rows, 0, at["depth"]), self.leading[path])
+
         return structure_of(self.marks).unflatten(
-            RowSparse(tables[path].ids, leaf, tables[path].shape[0]) if path in tables else leaf
+            sparse(path, leaf) if path in self.leading else leaf
             for path, leaf in zip(by_path(self.marks), leaves, strict=True)
         )
 
@@ -127,7 +141,7 @@ class Selection:
             rows = self.rows[path]
             # A leaf with no gradient is frozen, so it falls no further behind.
             now = jnp.where(stepped, rows.last + 1 if grad is None else count, rows.last)
-            marks[path] = now if rows.ids is None else put_rows(own, rows.ids, now)
+            marks[path] = now if rows.ids is None else _write(own, rows=now, **self._at(path))
         return structure_of(self.marks).unflatten(marks.values())
 
 
@@ -136,29 +150,55 @@ def _merge(grad: RowSparse, marks: Array) -> tuple[Array, Array, Array, Array]:
 
     Returns distinct ids, their rows, the marks that those rows had, and the used-up marks.
     """
-    ids, size, padding = grad.ids, len(grad.rows), grad.num_rows
+    ids, rows, padding, depth = grad.ids, grad.rows, grad.num_rows, grad.depth
+    size, within = len(ids), range(1, marks.ndim - depth + 1)
 
     def sum_into(slots: Array, count: int) -> Array:
-        zeros = jnp.zeros((count, *grad.shape[1:]), working_dtype(grad.rows))
-        return put_rows(zeros, slots, widen(grad.rows), add=True).astype(grad.rows.dtype)
+        zeros = jnp.zeros((count, *rows.shape[1:]), working_dtype(rows))
+        return put_rows(zeros, slots, widen(rows), add=True).astype(rows.dtype)
 
     if size >= padding:  # the whole table is the smaller of the two
         touched = put_rows(jnp.zeros(padding, bool), ids, True)
         distinct = jnp.where(touched, jnp.arange(padding, dtype=ids.dtype), padding)
-        return distinct, sum_into(ids, padding), replicated(marks), marks
+        return distinct, sum_into(ids, padding), lax.collapse(replicated(marks), 0, depth), marks
     # Each entry writes its position to its row's mark. One wins, and the others add to it.
-    last, positions = take_rows(marks, ids, mode="clip"), jnp.arange(size, dtype=jnp.int32)
+    last, positions = take_rows(marks, ids, "clip", depth=depth), jnp.arange(size, dtype=jnp.int32)
     # No mark is negative. Depending on the read keeps it first; otherwise XLA copies the marks.
-    marks = put_rows(marks, ids, jnp.where(last < 0, 0, positions))
-    winners = jnp.where(ids < padding, take_rows(marks, ids, mode="clip"), size)
+    claims = jnp.where(last < 0, 0, jnp.expand_dims(positions, within))
+    marks = put_rows(marks, ids, claims, depth=depth)
+    winners = take_rows(marks, ids, "clip", depth=depth)[:, *[0] * len(within)]
+    winners = jnp.where(ids < padding, winners, size)
     return jnp.where(winners == positions, ids, padding), sum_into(winners, size), last, marks
 
 
-def _read(table: Array, ids: Array) -> Array:
+def _ranked(rows: Array, depth: int) -> Array:
+    """Rows of a stack, with as many axes as the stack, so that `axis=` keeps its meaning."""
+    return jnp.expand_dims(rows, range(1, depth))
+
+
+def _read(table: Array, ids: Array, depth: int) -> Array:
     """The rows of a parameter or of its state."""
-    rows = take_rows(jnp.asarray(table), ids)
-    if rows.ndim == 1 or not jnp.issubdtype(rows.dtype, jnp.floating):
-        return rows
-    # Dividing by 1 changes no value. XLA's CPU backend then compiles the gather as part of an
-    # elementwise kernel, which takes a third off a step on wide rows.
-    return rows / jnp.where(jnp.isnan(rows), rows, 1)
+    rows = take_rows(jnp.asarray(table), ids, depth=depth)
+    if rows.ndim > 1 and jnp.issubdtype(rows.dtype, jnp.floating):
+        # Dividing by 1 changes no value. XLA's CPU backend then compiles the gather as part of an
+        # elementwise kernel, which takes a third off a step on wide rows.
+        rows /= jnp.where(jnp.isnan(rows), rows, 1)
+    return _ranked(rows, depth)
+
+
+def _write(table: Array, ids: Array, rows: Array, depth: int) -> Array:
+    return put_rows(table, ids, lax.collapse(rows, 0, depth).astype(table.dtype), depth=depth)
+
+
+def _check_shape(path: Path, grad: RowSparse, leaf: Any, marks: Array) -> None:
+    shape = jnp.shape(marks if leaf is None else leaf)
+    if grad.shape[: None if leaf is not None else len(shape)] != shape:
+        raise ValueError(
+            f"{describe(path)} has shape {shape}, but its gradient has shape {grad.shape}."
+        )
+    if grad.depth > marks.ndim:
+        raise ValueError(
+            f"The gradient of {describe(path)} indexes {grad.depth} axes, but the state has marks "
+            f"for {marks.ndim}. A stack of tables needs a last axis for its rows, even of length "
+            "1. Convert a stored state with `aj.migrate(stored, like=tx.init(params))`."
+        )

@@ -11,7 +11,7 @@ from jax import Array
 
 from adagrad_jax._numerics import scalar_dtype
 from adagrad_jax._reuse import bind
-from adagrad_jax._trees import Path, PyTree, nodes_of_type
+from adagrad_jax._trees import Path, PyTree, by_path, nodes_of_type, structure_of
 from adagrad_jax.primitives.averaging import AverageState
 from adagrad_jax.sparse._audit import audit
 from adagrad_jax.sparse._tables import Selection, new_marks
@@ -55,7 +55,8 @@ class LazyState(NamedTuple):
 
     @classmethod
     def upgrade(cls, stored: dict[str, Any], like: "LazyState") -> dict[str, Any]:
-        """Starts the clocks that a stored state lacks: it is from 0.1.0, or had constant steps."""
+        """Adds what a stored state lacks: clocks, and a mark for each row of a stack of tables."""
+        stored = stored | {"marks": _spread(stored.get("marks"), like.marks)}
         inner = stored.get("inner")
         if not isinstance(like.inner, ClockedState) or (
             isinstance(inner, dict) and "clocks" in inner
@@ -64,6 +65,23 @@ class LazyState(NamedTuple):
         clocks = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), like.inner.clocks)
         started = [clock and clock._replace(began=stored["count"]) for clock in clocks]
         return stored | {"inner": {"state": inner, "clocks": started}}
+
+
+def _spread(stored: PyTree, like: PyTree) -> PyTree:
+    """Stored marks in today's shapes. Release 0.1.0 had one for each index of a first axis."""
+
+    def name(path: Path) -> tuple[str, ...]:
+        return tuple(str(key) for key in path if key != "value")  # Flax may or may not box a leaf
+
+    shapes = {name(path): jnp.shape(own) for path, own in by_path(like).items()}
+
+    def spread(path: Path, own: Any) -> Any:
+        shape = shapes.get(name(path), ())
+        if len(shape) < 2 or np.shape(own) != shape[:1]:
+            return own
+        return np.broadcast_to(np.expand_dims(own, tuple(range(1, len(shape)))), shape)
+
+    return structure_of(stored).unflatten(spread(*item) for item in by_path(stored).items())
 
 
 def is_lazy(state: optax.OptState) -> bool:

@@ -40,8 +40,9 @@ _SEALED = jax.extend.random.define_prng_impl(
 class RowSparse:
     """The array `zeros(shape).at[ids].add(rows)`, held as just the ids and the rows.
 
-    It can be added to an array or to another `RowSparse`, multiplied or divided by a number, and
-    cast. Any arithmetic that `jax.tree.map` would apply to its ids raises: use `sparse.tree_map`.
+    It can be added to an array, whose precision the sum keeps, or to another `RowSparse`, and be
+    multiplied or divided by a number, or cast.
+    Any arithmetic that `jax.tree.map` would apply to its ids raises: use `sparse.tree_map`.
     One that `vmap` or `scan` has stacked, or that `shard_map` has joined along its first axis,
     stands for the stacked or joined array.
 
@@ -162,7 +163,10 @@ class RowSparse:
             depth, dtype = max(self.depth, other.depth), jnp.result_type(self.dtype, other.dtype)
             total = joined([x._entries().at_depth(shape, depth) for x in (self, other)])
             return RowSparse(total.ids, total.rows.astype(dtype), shape[:depth])
-        return self._entries().added_to(jnp.asarray(other, jnp.result_type(other, self._rows)))
+        # Promoting a half-precision table, as `optax.apply_updates` would, costs all its rows.
+        keeps = all(jnp.issubdtype(x.dtype, jnp.floating) for x in (other, self))
+        dtype = None if keeps else jnp.result_type(other, self._rows)
+        return self._entries().added_to(jnp.asarray(other, dtype))
 
     __radd__ = __add__
 
