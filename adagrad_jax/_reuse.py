@@ -2,16 +2,26 @@
 
 The library's own functions mean the same at every call, so they are static and their arguments
 are leaves: that is a `Bound`. A user's callable or object may read anything, so it is never a key.
+It is traced afresh into a `Traced`, whose leaves are the arrays that it read and whose key is the
+program that it ran. `Compiled` is `jax.jit` for such arguments, with a bounded memory.
 """
 
 import dataclasses
+import functools
+import hashlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import jax
 import numpy as np
+from jax.extend import core
 
+from adagrad_jax import _jaxprs
 from adagrad_jax._trees import PyTree
+
+T = TypeVar("T")
+
+_PROGRAMS_KEPT = 16
 
 
 @jax.tree_util.register_dataclass
@@ -39,3 +49,93 @@ def is_data(tree: PyTree) -> bool:
     """Whether every leaf is a number or an array, so that `jax.jit` can take the tree."""
     kinds = jax.Array | np.ndarray | np.generic | int | float | complex
     return all(isinstance(leaf, kinds) for leaf in jax.tree.leaves(tree))
+
+
+class Program:
+    """A jaxpr that equals any other which computes the same, with `order` derivatives."""
+
+    def __init__(self, jaxpr: core.Jaxpr, results: Any, order: int) -> None:
+        self.jaxpr, self.results = jaxpr, results
+        self._key = _jaxprs.structure(jaxpr, order)
+        self._hash = hash(self._key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (
+            isinstance(other, Program) and (self._key, self.results) == (other._key, other.results)
+        )
+
+    def __repr__(self) -> str:
+        """A hash of the program that is the same in every process."""
+        return f"Program({hashlib.sha256(repr(self._key).encode()).hexdigest()})"
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Traced:
+    """A user's function at some shapes, with the arrays that it closes over as its leaves."""
+
+    captured: list[Any]
+    program: Program = dataclasses.field(metadata={"static": True})
+
+    def __call__(self, *args: Any) -> Any:
+        function = core.jaxpr_as_fun(core.ClosedJaxpr(self.program.jaxpr, self.captured))
+        return self.program.results.unflatten(function(*jax.tree.leaves(args)))
+
+    @property
+    def shapes(self) -> PyTree:
+        """The shapes and dtypes of what the function returns."""
+        return self.program.results.unflatten(v.aval for v in self.program.jaxpr.outvars)
+
+    def differentiable(self, order: int) -> "Traced":
+        """The same function, keyed also on its custom rules for `order` derivatives."""
+        return Traced(self.captured, Program(self.program.jaxpr, self.program.results, order))
+
+
+def trace(function: Callable[..., Any], *args: Any, order: int = 0) -> Traced:
+    """Runs `function` afresh on arguments like `args`, and records what it does.
+
+    Args:
+        function: Any function of trees of arrays.
+        *args: Arrays, or their shapes and dtypes.
+        order: How often compiled code will differentiate the result.
+    """
+    # JAX remembers the traces of a function that it has seen, but it has not seen this lambda.
+    closed, shapes = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*args)
+    closed = _jaxprs.with_constants_hoisted(closed)
+    return Traced(list(closed.consts), Program(closed.jaxpr, jax.tree.structure(shapes), order))
+
+
+class Compiled(Generic[T]):
+    """`jax.jit(function)` with static keyword arguments, which keeps only its latest programs.
+
+    With `donate`, the result may take the buffers of the first argument.
+    """
+
+    def __init__(self, function: Callable[..., T], donate: bool = False) -> None:
+        self._function, self._donate = function, donate
+        self._program = functools.lru_cache(_PROGRAMS_KEPT)(self._new_program)
+
+    def _new_program(self, structures: tuple[Any, Any], options: tuple[Any, ...]) -> Any:
+        def flat(first: list[Any], rest: list[Any]) -> T:
+            given = structures[0].unflatten(first), *structures[1].unflatten(rest)
+            return self._function(*given, **dict(options))
+
+        flat.__name__ = self._function.__name__
+        return jax.jit(flat, donate_argnums=0 if self._donate else ())
+
+    def _find(self, first: Any, *rest: Any, **options: Any) -> tuple[Any, Any]:
+        leaves, structures = zip(jax.tree.flatten(first), jax.tree.flatten(rest), strict=True)
+        return self._program(structures, tuple(options.items())), leaves
+
+    def __call__(self, *args: Any, **options: Any) -> T:
+        """The function's result."""
+        program, leaves = self._find(*args, **options)
+        return program(*leaves)
+
+    def shapes(self, *args: Any, **options: Any) -> PyTree:
+        """The shapes and dtypes of that result."""
+        program, leaves = self._find(*args, **options)
+        return program.eval_shape(*leaves)

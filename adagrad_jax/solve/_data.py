@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator
 from typing import Any, Literal, get_args
 
 import jax
@@ -17,6 +17,7 @@ from adagrad_jax._trees import PyTree, flatten
 from adagrad_jax.sparse import SparseMatrix
 
 Sampling = Literal["replacement", "shuffle", "in_order"]
+Seed = tuple[int, ...]
 Capacities = tuple[int | None, ...]
 """For each leaf that is an uneven sparse matrix, the pieces that a batch has room for."""
 
@@ -34,13 +35,29 @@ def _leaves(data: PyTree) -> list[Any]:
     return jax.tree.leaves(data, _is_matrix)
 
 
+def as_array(value: Any, name: str) -> Array:
+    """`jnp.asarray`, which refuses to wrap a large integer around."""
+    if isinstance(value, Array):
+        return value
+    given = np.asarray(value)
+    if given.dtype.kind in "iu" and given.dtype.itemsize == 8 and given.size:
+        limits = np.iinfo(jax.dtypes.canonicalize_dtype(given.dtype))
+        for extreme in (int(given.min()), int(given.max())):
+            if not limits.min <= extreme <= limits.max:
+                raise ValueError(
+                    f"`{name}` holds the integer {extreme}, which does not fit in {limits.dtype}. "
+                    "Convert it to floating point, renumber it, or set `jax_enable_x64`."
+                )
+    return jax.device_put(given)
+
+
 def to_device(data: PyTree) -> PyTree:
     """The data as JAX arrays and `SparseMatrix`es. Sharded arrays stay as they are."""
 
     def convert(leaf: Any) -> Any:
         if scipy.sparse.issparse(leaf):
             return SparseMatrix.from_scipy(leaf)
-        return leaf if isinstance(leaf, SparseMatrix) else jnp.asarray(leaf)
+        return leaf if isinstance(leaf, SparseMatrix) else as_array(leaf, "data")
 
     return jax.tree.map(convert, data, is_leaf=_is_matrix)
 
@@ -66,91 +83,107 @@ def take_batch(data: PyTree, rows: Array, capacities: Capacities) -> PyTree:
     )
 
 
-def pass_sizes(data: PyTree, batch_size: int) -> tuple[int, ...]:
-    """The sizes of the slices in which a full pass reads the data; none if it reads it whole."""
-    rows, size = count_rows(data), max(batch_size, PASS_ROWS)
-    sliceable = all(isinstance(x, Array) and len(x.sharding.device_set) == 1 for x in _leaves(data))
-    return tuple(s for s in (size, rows % size) if s) if sliceable and rows > size else ()
+def _pieces(data: PyTree) -> list[np.ndarray | None]:
+    """For each leaf that is an uneven sparse matrix, the pieces in each of its rows."""
+    return [None if getattr(x, "starts", None) is None else np.diff(x.starts) for x in _leaves(data)]
 
 
-def mean_over_slices(
-    functions: Sequence[Callable[[PyTree], PyTree]], sizes: tuple[int, ...], data: PyTree
-) -> PyTree:
-    """The mean over all rows, from a function for each slice size that gives a slice's mean."""
-    rows = count_rows(data)
+def covering_batches(rows: int, batch_size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Full batches, and weights under which they count every row exactly once.
 
-    def term(which: int, start: Any) -> PyTree:
-        part = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, sizes[which]), data)
-        return jax.tree.map(lambda mean: mean * (sizes[which] / rows), functions[which](part))
-
-    def add(i: Array, total: PyTree) -> PyTree:
-        return jax.tree.map(jnp.add, total, term(0, i * sizes[0]))
-
-    if len(sizes) > 1:
-        total = term(1, rows - sizes[1])
-    else:
-        total = jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: term(0, 0)))
-    return jax.lax.fori_loop(0, rows // sizes[0], add, total)
+    The rows are taken in order. Those left over are repeated to fill a batch, and any that this
+    repeats less often than the others fill a further, lighter batch. So the weighted mean of a loss
+    over these batches is right whether it averages over its rows or sums them.
+    """
+    whole = rows // batch_size
+    batches = [np.arange(whole * batch_size, dtype=np.int32).reshape(whole, batch_size)]
+    weights, owed = [np.ones(whole)], 1.0
+    left = np.arange(whole * batch_size, rows, dtype=np.int32)
+    while left.size:
+        repeats, extra = divmod(batch_size, left.size)
+        owed /= repeats + (extra > 0)
+        batches.append(np.resize(left, (1, batch_size)))
+        weights.append(np.array([owed]))
+        left = left[extra or left.size :]
+    return np.concatenate(batches), np.concatenate(weights)
 
 
 class Sampler:
     """The rows for every step. They depend on the seed and the step alone, so a run can resume."""
 
-    def __init__(self, data: PyTree, batch_size: int, sampling: Sampling, seed: np.ndarray) -> None:
+    def __init__(self, data: PyTree, batch_size: int, sampling: Sampling) -> None:
         check_count("batch_size", batch_size)
         if sampling not in get_args(Sampling):
             raise ValueError(f"`sampling` is {sampling!r}; choose from {get_args(Sampling)}.")
         self.rows, self.batch_size = count_rows(data), batch_size
         self.block_steps = max(1, _DRAW // batch_size)
-        self._sampling, self._seed = sampling, [int(word) for word in seed]
+        self._sampling = sampling
         self._stretch = (
             _DRAW if sampling == "replacement" else self.rows * max(1, _DRAW // self.rows)
         )
         self._draw = functools.lru_cache(maxsize=1)(self._draw_stretch)
         self._block = functools.lru_cache(maxsize=1)(self._draw_block)
-        self._pieces = [
-            None if getattr(leaf, "starts", None) is None else np.diff(leaf.starts)
-            for leaf in _leaves(data)
-        ]
+        self._pieces = _pieces(data)
         self._usual = [None if p is None else _usual_capacity(p, batch_size) for p in self._pieces]
 
-    def _draw_stretch(self, number: int) -> np.ndarray:
+    def _draw_stretch(self, seed: Seed, number: int) -> np.ndarray:
         """One stretch of the endless stream of rows: whole epochs, unless they are independent."""
-        rng = np.random.default_rng([number, *self._seed])
+        rng = np.random.default_rng([number, *seed])
         if self._sampling == "replacement":
             return rng.integers(self.rows, size=self._stretch, dtype=np.int32)
         epochs = np.tile(np.arange(self.rows, dtype=np.int32), (self._stretch // self.rows, 1))
         return (rng.permuted(epochs, axis=1) if self._sampling == "shuffle" else epochs).ravel()
 
-    def _draw_block(self, number: int) -> tuple[Array, np.ndarray, np.ndarray]:
+    def _draw_block(self, seed: Seed, number: int) -> tuple[Array, np.ndarray, np.ndarray]:
         """A block's rows, the size class of each batch, and the steps where that changes."""
         size = self.block_steps * self.batch_size
         start, stop, parts = number * size, (number + 1) * size, []
         while start < stop:
             stretch, offset = divmod(start, self._stretch)
-            parts.append(self._draw(stretch)[offset : offset + stop - start])
+            parts.append(self._draw(seed, stretch)[offset : offset + stop - start])
             start += len(parts[-1])
         rows = np.concatenate(parts).reshape(self.block_steps, self.batch_size)
-        levels = np.zeros(self.block_steps, np.int8)
-        for pieces, usual in zip(self._pieces, self._usual, strict=True):
-            if pieces is not None and usual is not None:
-                classes = usual * 4.0 ** np.arange(32)
-                levels = np.maximum(levels, np.searchsorted(classes, pieces[rows].sum(axis=1)))
+        levels = self._levels(rows)
         return (
             jnp.asarray(rows),
             levels,
             np.append(np.flatnonzero(np.diff(levels)) + 1, len(levels)),
         )
 
-    def next_steps(self, step: int) -> tuple[Array, Capacities, int]:
+    def _levels(self, batches: np.ndarray) -> np.ndarray:
+        """The size class of each batch."""
+        levels = np.zeros(len(batches), np.int8)
+        for pieces, usual in zip(self._pieces, self._usual, strict=True):
+            if pieces is not None and usual is not None:
+                classes = usual * 4.0 ** np.arange(32)
+                levels = np.maximum(levels, np.searchsorted(classes, pieces[batches].sum(axis=1)))
+        return levels
+
+    def capacities(self, level: int = 0) -> Capacities:
+        """The room that a batch of some size class needs."""
+        return tuple(usual and usual * 4 ** int(level) for usual in self._usual)
+
+    def whole_pass(self) -> Iterator[tuple[Capacities, np.ndarray, np.ndarray]]:
+        """For each size class, its `covering_batches` and their weights, in chunks of equal size."""
+        batches, weights = covering_batches(self.rows, self.batch_size)
+        levels = self._levels(batches)
+        for level in np.flatnonzero(np.bincount(levels)):
+            chosen = np.flatnonzero(levels == level)
+            chunks = math.ceil(len(chosen) / max(1, PASS_ROWS // self.batch_size))
+            padded = np.resize(chosen, (chunks, math.ceil(len(chosen) / chunks)))
+            shares = weights[padded]
+            shares.flat[len(chosen) :] = 0
+            yield self.capacities(level), batches[padded], shares
+
+    def next_steps(self, seed: Seed, step: int) -> tuple[Array, Capacities, int]:
         """The block that holds `step`, the room that its batch needs, and how far both serve.
 
         A batch with unusually long sparse rows runs in a roomier program, so that the usual
         batch does not pay for the longest row.
         """
         number, offset = divmod(step, self.block_steps)
-        rows, levels, changes = self._block(number)
-        capacities = tuple(usual and usual * 4 ** int(levels[offset]) for usual in self._usual)
+        rows, levels, changes = self._block(seed, number)
+        capacities = self.capacities(levels[offset])
         end = changes[np.searchsorted(changes, offset, side="right")]
         return rows, capacities, number * self.block_steps + int(end)
 

@@ -1,10 +1,9 @@
-"""The compiled parts of a run: starting it, advancing it, and measuring it.
+"""The pure parts of a run: starting it, advancing it, and measuring it.
 
 Step counts are arguments, not constants, so one compilation serves every length of run.
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,113 +11,54 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from adagrad_jax import penalties, sparse
-from adagrad_jax._numerics import is_inexact, widen
-from adagrad_jax._recipe import Recipe
-from adagrad_jax._trees import PyTree, entry_of_each_leaf, flatten
-from adagrad_jax.sets import Product
-from adagrad_jax.solve import _mean
-from adagrad_jax.solve._data import Capacities, mean_over_slices, take_batch
-from adagrad_jax.solve._method import Method, Oracle, is_lazy
-from adagrad_jax.solve._traced import Traced
-from adagrad_jax.solve.certificate import Certificate
+from adagrad_jax import sparse
+from adagrad_jax._numerics import widen
+from adagrad_jax._reuse import Traced
+from adagrad_jax._trees import PyTree
+from adagrad_jax.solve import _mean, certificate
+from adagrad_jax.solve._exact import Exact
+from adagrad_jax.solve._lagrangian import SUSPICIOUS_STALLS
+from adagrad_jax.solve._method import Method, Oracle
+from adagrad_jax.solve._objective import Batches, value_and_grad
+from adagrad_jax.solve._problem import Evaluation, Problem, fingerprint
+from adagrad_jax.solve._regulariser import AnyRegulariser, feasible, gives_gap
+from adagrad_jax.solve._verdict import Verdict, judge, meets, sample_of
 from adagrad_jax.solve.result import Checkpoint
+from adagrad_jax.sparse.lazy_updates import is_lazy
 
-RUNNING, CONVERGED, DIVERGED = 0, 1, 2
+RUNNING, PAUSED, FAILED = 0, 1, 2
+"""Why the loop ended. It pauses where it expects a verdict, but does not give one."""
 Carry = tuple[Checkpoint, Array]
 """A run, and which of those it is."""
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class FullLoss:
-    """The loss on all the data. With `sizes`, `losses` are for slices of those sizes."""
+def start(
+    method: Method,
+    problem: Problem,
+    model: tuple[PyTree, PyTree],
+    stored: Any,
+    seed: Array,
+    *,
+    average: bool,
+    certify: bool,
+) -> tuple[Checkpoint, AnyRegulariser]:
+    """The checkpoint at step 0, in buffers of its own, and the regulariser of the run.
 
-    losses: list[Traced]
-    data: PyTree
-    sizes: tuple[int, ...] = dataclasses.field(metadata={"static": True})
-
-    def _mean(self, transform: Callable[..., Any], params: PyTree) -> Any:
-        parts = [functools.partial(transform(loss), params) for loss in self.losses]
-        if self.sizes:
-            return mean_over_slices(parts, self.sizes, self.data)
-        return parts[0]() if self.data is None else parts[0](self.data)
-
-    def __call__(self, params: PyTree) -> Array:
-        return self._mean(lambda loss: loss, params)
-
-    def value_and_grad(self, params: PyTree) -> tuple[Array, PyTree]:
-        """The loss and its dense gradient."""
-        return self._mean(_value_and_grad, params)
-
-
-class Batches(NamedTuple):
-    """The loss of one batch, and the rows of a block of batches."""
-
-    loss: Traced
-    rows: Array
-
-
-def _value_and_grad(loss: Callable[..., Array], lazy: bool = False) -> Callable[..., Any]:
-    """The loss and its direction of steepest ascent, with zeros for integer leaves."""
-    function = sparse.value_and_grad(loss) if lazy else jax.value_and_grad(loss, allow_int=True)
-
-    def tidy(param: Array, grad: Any) -> Any:
-        if not is_inexact(param):
-            return jnp.zeros_like(param)
-        if isinstance(grad, sparse.RowSparse):
-            return (
-                sparse.RowSparse(grad.ids, grad.rows.conj(), grad.num_rows)
-                if jnp.iscomplexobj(param)
-                else grad
-            )
-        return grad.conj()
-
-    def wrapped(params: PyTree, *args: Any) -> tuple[Array, PyTree]:
-        value, grads = function(params, *args)
-        return value, jax.tree.map(tidy, params, grads)
-
-    return wrapped
-
-
-@functools.partial(jax.jit, static_argnames="average")
-def start(recipe: Recipe, x0: PyTree, seed: Array, average: bool) -> tuple[Checkpoint, Array]:
-    """The checkpoint at step 0, in buffers of its own, and whether its set is bounded."""
-    method: Method = recipe.build()
-    params = jax.tree.map(lambda x: jnp.array(x, x.dtype), x0)
-    sets, penalty = method.problem(params)
-    certificate, bounded = None, jnp.array(False)
-    if sets is not None and sets.sets:
-        inside = sets.contains(params)
-        params = jax.tree.map(functools.partial(jnp.where, inside), params, sets.project(params))
-        try:
-            sets.support(params)
-            bounded = jnp.isfinite(sets.diameters(params).linf)
-            certificate = Certificate(sets, penalty).init(params)
-        except NotImplementedError:  # a user's set need only project
-            pass
-    state = method.init(params)
+    `stored` is the optimizer's state in a run that is to be resumed, if that is needed to know it.
+    """
+    params, model_state = jax.tree.map(jnp.copy, model)
+    regulariser = method.regulariser(problem, params, stored)
+    problem = dataclasses.replace(problem, regulariser=regulariser)
+    params = feasible(regulariser, params)
+    state = jax.tree.map(lambda x: jnp.array(x, x.dtype), method.init(problem, params))
     mean = _mean.start(params, is_lazy(state)) if average else None
-    steps = jnp.zeros((), jnp.int32)
-    return Checkpoint(steps, params, state, mean, certificate, jnp.array(seed)), bounded
-
-
-def _stationarity(params: PyTree, grads: PyTree, sets: Product | None, penalty: PyTree) -> Array:
-    """The largest entry of the gradient, once what the set or penalty cancels is removed."""
-    floats = jax.tree.map(lambda x: widen(x) if is_inexact(x) else None, params)
-    xs, structure = flatten(floats)
-    sets, slopes = sets or Product(None), structure.flatten_up_to(grads)
-    terms = entry_of_each_leaf(penalties.entries(penalty), floats, "penalty")
-    ys = [None if x is None else x - g for x, g in zip(xs, slopes, strict=True)]
-    ys = [
-        y if y is None or term is None else term.prox(y) for y, term in zip(ys, terms, strict=True)
-    ]
-    ys = structure.flatten_up_to(sets.project(structure.unflatten(ys)))
-    leaves = zip(
-        xs, ys, slopes, terms, entry_of_each_leaf(sets.sets, floats, "constraint"), strict=True
-    )
-    residuals = (x - y if term or owner else g for x, y, g, term, owner in leaves if x is not None)
-    return functools.reduce(jnp.maximum, (jnp.max(jnp.abs(r), initial=0) for r in residuals))
+    bound = certificate.start(params, gives_gap(regulariser, params)) if certify else None
+    # Only a bound and an untuned method remember anything that a new loss would make false.
+    loss = (problem.objective, problem.constraints) if certify or method.untuned else None
+    fingerprints = jnp.stack([fingerprint(loss), fingerprint(regulariser)])
+    steps, seed = jnp.zeros((), jnp.int32), jnp.array(seed)
+    run = Checkpoint(steps, params, state, mean, bound, seed, model_state, fingerprints)
+    return run, regulariser
 
 
 def _repeat(body: Callable[[Carry], Carry], carry: Carry, end: Array) -> Carry:
@@ -140,60 +80,95 @@ def _repeat(body: Callable[[Carry], Carry], carry: Carry, end: Array) -> Carry:
     return unpack(lax.while_loop(going, lambda packed: pack(body(unpack(packed))), pack(carry)))
 
 
-@functools.partial(jax.jit, static_argnames="capacities", donate_argnames="run")
+def _move(method: Method, problem: Problem, run: Checkpoint, oracle: Any, model: PyTree) -> Carry:
+    params, state, updates = method.step(problem, run, oracle)
+    mean = run.average and _mean.add(run.average, params, updates, run.steps + 1)
+    run = run._replace(
+        steps=run.steps + 1, params=params, state=state, average=mean, model_state=model
+    )
+    return run, jnp.where(method.failed(state, oracle.value), jnp.int32(FAILED), RUNNING)
+
+
+def _plain_step(method: Method, problem: Problem, run: Checkpoint, batches: Batches | None) -> Any:
+    """The step on a batch or on all the data, and the oracle that it took."""
+    loss, batch = problem.objective.whole, problem.objective.data
+    if batches is not None:
+        loss, batch = batches.loss, batches.at(batch, run.steps)
+    assert loss is not None
+    value, grads, model = value_and_grad(
+        loss, run.params, run.model_state, batch, lazy=is_lazy(run.state)
+    )
+    oracle = Oracle(value, grads, loss, batch)
+    return _move(method, problem, run, oracle, model), oracle
+
+
+def _checked_step(method: Method, problem: Problem, run: Checkpoint, tol: Any, wait: Array) -> Carry:
+    """A step of the user's optimizer on all the data, unless its point already meets `tol`."""
+    (moved, outcome), oracle = _plain_step(method, problem, run, None)
+    value = widen(oracle.value)
+    at = Evaluation(run.params, value, value, sparse.to_dense(oracle.grads), None)
+    inside, bound = problem.regulariser.contains(run.params), run.certificate
+    if bound is not None:
+        bound = certificate.update(problem.regulariser, bound, sample_of(problem, at, inside))
+    moved = moved._replace(certificate=bound)
+    if tol is None:
+        return moved, outcome
+    done = inside & meets(problem, at, bound, None, tol) & (run.steps >= wait)
+    if bound is not None and run.certificate is not None:  # the gradient will be taken again
+        run = run._replace(certificate=run.certificate._replace(
+            lower_bound=bound.lower_bound, best=bound.best, lowest=bound.lowest, valid=bound.valid))
+    return jax.tree.map(
+        lambda a, b: jnp.where(done, a, b), (run, jnp.int32(PAUSED)), (moved, outcome)
+    )
+
+
+def _exact_step(method: Exact, problem: Problem, run: Checkpoint, tol: Any, wait: Array) -> Carry:
+    """A step of the untuned exact method, and the test of its best point."""
+
+    def with_new_multipliers(run: Checkpoint) -> Checkpoint:
+        bound = run.certificate
+        if bound is not None:  # it was of another function
+            bound = certificate.start(run.params, bound.valid)._replace(scale=bound.scale)
+        return method.update_dual(problem, run)._replace(certificate=bound)
+
+    if problem.constraints is not None:
+        run = lax.cond(run.state.dual_is_due, with_new_multipliers, lambda run: run, run)
+    at, model = problem.evaluate(run.params, run.model_state, run.state.dual)
+    if run.certificate is not None:
+        # These are the weights under which accelerated AdaGrad's gradients cancel.
+        weight = jnp.where(run.state.is_rough, run.state.age + 1, 0)
+        seen, restart = sample_of(problem, at, True), run.state.age == 0
+        bound = certificate.update(problem.regulariser, run.certificate, seen, weight, restart)
+        run = run._replace(certificate=bound)
+    run, outcome = _move(method, problem, run, at, model)
+    state = run.state
+    done = False if tol is None else meets(problem, state.best, run.certificate, state.dual, tol)
+    if state.dual is not None:
+        done |= state.dual_is_due & (state.dual.stalls >= SUSPICIOUS_STALLS)
+    return run, jnp.where(done & (run.steps >= wait) & (outcome == RUNNING), PAUSED, outcome)
+
+
 def advance(
-    recipe: Recipe,
     run: Checkpoint,
-    stop: Array,
-    full: FullLoss,
+    method: Method,
+    problem: Problem,
     batches: Batches | None,
-    capacities: Capacities,
-    tol: Array | None,
+    tol: Any,
+    limits: Array,
 ) -> tuple[Checkpoint, Array]:
-    """Steps until `stop`, convergence or divergence. Returns the run, and its step and outcome."""
-    method: Method = recipe.build()
-    checks = batches is None and (tol is not None or run.certificate is not None)
-    sets, penalty = method.problem(run.params) if checks else (None, None)
-    certificate = Certificate(sets, penalty)
+    """Steps on. Returns the run, and its step and outcome.
+
+    `limits` holds the step at which to stop, and the first at which to pause.
+    """
+    stop, wait = limits[0], limits[1]
 
     def step(carry: Carry) -> Carry:
-        run, _ = carry
-        loss: Callable[[PyTree], Array] = full
-        if batches is not None:
-            rows = lax.dynamic_index_in_dim(
-                batches.rows,
-                lax.rem(run.steps, jnp.int32(len(batches.rows))),
-                keepdims=False,
-                allow_negative_indices=False,
-            )
-            batch = take_batch(full.data, rows, capacities)
-
-            def loss(params: PyTree) -> Array:
-                return batches.loss(params, batch)
-
-        value, grads = _value_and_grad(loss, is_lazy(run.state))(run.params)
-        if checks and run.certificate is not None:
-            weighting = method.weighting(run.state)
-            bound = certificate.update(
-                run.certificate, run.params, value, sparse.to_dense(grads), **weighting
-            )
-            run = run._replace(certificate=bound)
-        params, state, updates = method.step(
-            run.params, run.state, Oracle(value, grads, loss, full)
-        )
-        mean = run.average and _mean.add(run.average, params, updates, run.steps + 1)
-        moved = run._replace(steps=run.steps + 1, params=params, state=state, average=mean)
-        outcome = jnp.where(method.failed(state, value), jnp.int32(DIVERGED), RUNNING)
-        if not checks or tol is None:
-            return moved, outcome
-        if run.certificate is None:
-            error = _stationarity(run.params, sparse.to_dense(grads), sets, penalty)
-        else:
-            error = certificate.gap(run.certificate, run.params, value)
-        done = (error <= tol) & jnp.isfinite(value)
-        return jax.tree.map(
-            functools.partial(jnp.where, done), (run, jnp.int32(CONVERGED)), (moved, outcome)
-        )
+        run = carry[0]
+        if isinstance(method, Exact):
+            return _exact_step(method, problem, run, tol, wait)
+        if batches is None and (tol is not None or run.certificate is not None):
+            return _checked_step(method, problem, run, tol, wait)
+        return _plain_step(method, problem, run, batches)[0]
 
     def block(carry: Carry) -> Carry:
         began = carry[0].steps
@@ -206,59 +181,33 @@ def advance(
     return run, jnp.stack([run.steps, outcome])
 
 
+def next_pause(step: Any) -> Any:
+    """After a verdict that did not end the run, the first step at which to ask for another."""
+    return step + 1 + step // 16
+
+
 class Measurement(NamedTuple):
-    """The objective at the reported point and at the average, and what is known of the error."""
+    """A verdict, the averaged iterate with its objective, and the user's metrics."""
 
-    loss: Array | None
+    verdict: Verdict
+    average: PyTree
     average_loss: Array | None
-    gap: Array | None
     metrics: PyTree
-    error: Array | None
-    lower_bound: Array | None
-    finite: Array
 
 
-@functools.partial(jax.jit, static_argnames=("as_is", "evaluate", "stationarity"))
 def measure(
-    recipe: Recipe,
     run: Checkpoint,
-    full: FullLoss,
+    method: Method,
+    problem: Problem,
+    tol: Any,
     metrics: Traced | None,
-    as_is: bool,
+    *,
     evaluate: bool,
-    stationarity: bool,
-) -> tuple[PyTree, PyTree, Measurement]:
-    """The point to report (with `as_is`, the iterate), the average, and their measurement."""
-    method: Method = recipe.build()
-    params = run.params if as_is else method.answer(run.params, run.state, full)
+) -> Measurement:
+    """All that is reported of a run at its current step."""
     mean = run.average and _mean.read(run.average, run.params, run.steps)
-    finite = jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(params)]).all()
-    if not evaluate:
-        return params, mean, Measurement(None, None, None, None, None, None, finite)
-    sets, penalty = method.problem(params)
-    certificate, bound = Certificate(sets, penalty), run.certificate
-    values, error = [], None
-    for point in (params, mean) if mean is not None else (params,):
-        if bound is not None or (stationarity and point is params):
-            value, grads = full.value_and_grad(point)
-            if bound is not None:
-                bound = certificate.tighten(bound, point, value, grads)
-            else:
-                error = _stationarity(point, grads, sets, penalty)
-        else:
-            value = full(point)
-        values.append(value)
-    gap = bound and certificate.gap(bound, params, values[0])
-    loss, *rest = (
-        v + penalties.value(penalty, x) for v, x in zip(values, (params, mean), strict=False)
-    )
-    found = Measurement(
-        loss=loss,
-        average_loss=rest[0] if rest else None,
-        gap=gap,
-        metrics=metrics and metrics(params),
-        error=error if gap is None else gap,
-        lower_bound=bound and bound.lower_bound,
-        finite=finite & jnp.isfinite(loss),
-    )
-    return params, mean, found
+    verdict = judge(method, problem, run, tol, None if isinstance(method, Exact) else mean, evaluate)
+    mean_loss = None
+    if mean is not None and evaluate:
+        mean_loss = problem.with_penalty(problem.objective.value(mean, run.model_state), mean)
+    return Measurement(verdict, mean, mean_loss, metrics and metrics(verdict.params, run.model_state))

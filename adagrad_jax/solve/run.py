@@ -5,20 +5,16 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
 
-from adagrad_jax._checks import check_count, check_nonnegative, is_concrete
-from adagrad_jax._numerics import is_inexact
-from adagrad_jax._recipe import Recipe
-from adagrad_jax._trees import PyTree, structure_of
-from adagrad_jax.solve import _loop
-from adagrad_jax.solve._automatic import Exact, Sampled
+from adagrad_jax._checks import check_count, check_nonnegative
+from adagrad_jax._trees import PyTree
+from adagrad_jax.solve import _transformed
 from adagrad_jax.solve._data import Sampling
-from adagrad_jax.solve._driver import Driver, Job
-from adagrad_jax.solve._method import Given
+from adagrad_jax.solve._driver import Driver
+from adagrad_jax.solve._job import Job, Options, Untuned
 from adagrad_jax.solve.result import Checkpoint, Result
 
 _log = logging.getLogger("adagrad_jax")
@@ -31,7 +27,10 @@ def minimize(
     *,
     steps: int,
     constraint: PyTree = None,
-    tol: float | None = None,
+    penalty: PyTree = None,
+    inequalities: Callable[[PyTree], PyTree] | None = None,
+    equalities: Callable[[PyTree], PyTree] | None = None,
+    tol: float | Array | None = None,
     data: PyTree = None,
     batch_size: int | None = None,
     sampling: Sampling = "replacement",
@@ -43,20 +42,32 @@ def minimize(
 ) -> Result:
     """Minimises a loss in a compiled loop.
 
-    Another call with the same loss, optimizer and shapes compiles nothing, whatever its `steps`.
+    Another call that runs the same code on the same shapes compiles nothing, whatever its `steps`,
+    its arrays, and the numbers in its `constraint` and `penalty`.
+
+    It works under `jit` and `vmap`, without a `batch_size` or a `history`. `grad` and `jvp` go
+    through the result's `params`, `loss` and `multipliers` implicitly, to anything that the problem
+    closes over. They give NaN unless the solve converged, at a point where the loss is smooth.
 
     Args:
-        loss: `loss(params)`, or with `data`, `loss(params, batch)`, a mean over the batch's rows.
-        x0: The starting parameters, projected first if they lie outside the set. A `Result` or
-            its `checkpoint` resumes that run, which goes on exactly as if it had not stopped.
+        loss: `loss(params)`, or with `data`, `loss(params, batch)`.
+        x0: The starting parameters or `nnx` model, projected first if outside the set. A `Result`
+            or its `checkpoint` goes on exactly as if that run had not stopped or, if the problem
+            has changed, starts the new one from where it ended.
         optimizer: Any Optax transformation. If None, the method and step size are chosen for you.
         steps: The most steps to take in this call, at one gradient each.
         constraint: The set, if there is no `optimizer`. An optimizer carries its own.
-        tol: Stop once `gap <= tol`. Where there is no `gap`, stop once no entry of the exact
-            projected gradient exceeds `tol`, which a nonsmooth loss may never meet.
+        penalty: The penalty, likewise. The entries that it removes are exactly zero.
+        inequalities: A differentiable function of the parameters to a tree of arrays, all of whose
+            entries must be at most 0. Not with an `optimizer` or a `batch_size`.
+        equalities: The same, for entries that must be 0.
+        tol: Stop at a feasible point with `gap <= tol`. Where there is no `gap`, stop once no entry
+            of the exact gradient exceeds `tol`, less what the set, the penalty and the multipliers
+            cancel. A nonsmooth loss may never meet that.
         data: A tree of arrays or SciPy sparse matrices with the same number of rows. The loss
             receives each sparse one as a `sparse.SparseMatrix`.
-        batch_size: The rows in a batch; None gives every step all the data.
+        batch_size: The rows in a batch; None gives every step all the data. The objective is then
+            the mean of the loss over batches of this size.
         sampling: `"replacement"` draws rows independently, as the theorems assume. `"shuffle"`
             visits each row once an epoch, and `"in_order"` does so without shuffling.
         key: A JAX key or an integer that seeds the batches. By default 0, or the resumed run's.
@@ -73,26 +84,39 @@ def minimize(
         >>> result.params, result.status
         (Array([0.6, 0.8], dtype=float32), 'converged')
     """
-    if optimizer is None:
-        recipe = Recipe.of(Exact if batch_size is None else Sampled, constraint=constraint)
-    elif constraint is None:
-        recipe = Recipe.of(Given, optimizer=optimizer)
-    else:
-        raise ValueError(
-            "Name the set once. With an optimizer it goes in the optimizer, which must project in "
-            "its own metric: `aj.adagrad(0.1, constraint=Q)`. Or leave out the optimizer."
-        )
-    job = Job(loss, steps, data, batch_size, sampling, tol, history, metrics, average, progress)
-    result = _run(job, recipe, x0, key)
+    for name, value in (("inequalities", inequalities), ("equalities", equalities)):
+        if value is not None and (optimizer is not None or batch_size is not None):
+            other = "a `batch_size`" if optimizer is None else "an `optimizer`"
+            raise ValueError(f"`{name}` need the untuned exact method, so cannot go with {other}.")
+    for name, value in (("constraint", constraint), ("penalty", penalty)):
+        if value is not None and optimizer is not None:
+            raise ValueError(
+                f"With an optimizer, the `{name}` goes in the optimizer, which must apply it in its "
+                f"own metric: `aj.adagrad(0.1, {name}=...)`. Or leave out the optimizer."
+            )
+    options = Options(loss, steps, data, batch_size, sampling, tol, history, metrics, average, progress)
+    if _transformed.is_transformed(x0, options.data):
+        _transformed.refuse_host_options(options)
+    untuned = Untuned(constraint, penalty, inequalities, equalities)
+    job = Job(options, x0, untuned if optimizer is None else lambda _: optimizer)
+    if _transformed.is_transformed(job.leaves()):
+        return _transformed.solve(job)
+    result = Driver(job, None if key is None else _seed(key)).finish()
+    _report(result, options.tol)
+    return result
+
+
+def _report(result: Result, tol: float) -> None:
     if result.status == "diverged":
         _log.warning(
             "minimize diverged at step %d: the loss or a parameter is not finite.", result.steps
         )
+    elif result.status == "infeasible":
+        _log.warning("minimize found the constraints infeasible: one fails by %g.", result.violation)
     elif result.status == "ran out of steps":
         _log.warning(
             "minimize ran out of steps after %d, before meeting tol=%g.", result.steps, tol
         )
-    return result
 
 
 def sweep(
@@ -132,19 +156,16 @@ def sweep(
         raise TypeError(
             "`method` must build an optimizer from a step size: pass `aj.adagrad` itself."
         )
-    job, rates, seeds = Job(loss, steps, **options), [float(r) for r in learning_rates], list(seeds)
+    rates, words = [float(rate) for rate in learning_rates], [(s, _seed(s)) for s in seeds]
     for rate in rates:
         check_nonnegative("learning_rates", rate)
-    recipes = [Recipe.of(_built, method=method, learning_rate=jnp.asarray(rate)) for rate in rates]
+    # All is traced now, since what `loss` and `method` read may change before the runs are drawn.
+    job = Job(Options(loss, steps, **options), x0, method, rate=1.0)
+    if _transformed.is_transformed(job.leaves()):
+        raise TypeError("`sweep` runs on the host; under a transformation, `vmap` over `minimize`.")
     return (
-        (rate, seed, _run(job, recipe, x0, seed))
-        for rate, recipe in zip(rates, recipes, strict=True)
-        for seed in seeds
+        (rate, seed, Driver(job, word, rate).finish()) for rate in rates for seed, word in words
     )
-
-
-def _built(method: Callable[[Any], optax.GradientTransformation], learning_rate: Array) -> Given:
-    return Given(method(learning_rate))
 
 
 def log_steps(steps: int, points: int = 50) -> list[int]:
@@ -168,31 +189,3 @@ def _seed(key: Array | int) -> Any:
     if words.ndim != 1:
         raise ValueError("`key` holds several keys; pass one, or use `sweep`.")
     return words[-2:]
-
-
-def _run(job: Job, recipe: Recipe, x0: Any, key: Array | int | None) -> Result:
-    earlier = x0.history if isinstance(x0, Result) else None
-    x0 = x0.checkpoint if isinstance(x0, Result) else x0
-    if not is_concrete(x0, job.data, recipe):
-        raise TypeError(
-            "`minimize` compiles its own loop; call it outside `jit`, `grad` and `vmap`."
-        )
-    if isinstance(x0, Checkpoint):
-        _check_resumable(recipe, x0)
-        # The loop overwrites its buffers, and the earlier result must stay usable.
-        run = jax.tree.map(jnp.array, x0 if key is None else x0._replace(seed=_seed(key)))
-    else:
-        if not any(map(is_inexact, jax.tree.leaves(x0))):
-            raise TypeError("`x0` has no floating-point leaf to optimise; write 0.0 for 0.")
-        run, bounded = _loop.start(recipe, x0, _seed(0 if key is None else key), job.average)
-        run = run if bounded else run._replace(certificate=None)
-    return Driver(job, recipe, run, earlier).finish()
-
-
-def _check_resumable(recipe: Recipe, run: Checkpoint) -> None:
-    expected = _loop.start.eval_shape(recipe, run.params, run.seed, False)[0].state
-    if structure_of(expected) != structure_of(run.state):
-        raise ValueError(
-            "The run to resume used another kind of optimizer. To start afresh from where it "
-            "ended, pass `result.params` as `x0`."
-        )
