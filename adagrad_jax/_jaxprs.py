@@ -98,7 +98,9 @@ def _derivative(jaxpr: core.Jaxpr, equation: core.JaxprEqn) -> Any:
     """The jaxpr of an equation's custom rule."""
     closed_over = equation.invars[: equation.params["num_consts"]]
     inputs = _inputs(equation)
-    moving = [v for v in inputs if v not in closed_over and jnp.issubdtype(v.aval.dtype, jnp.inexact)]
+    moving = [
+        v for v in inputs if v not in closed_over and jnp.issubdtype(v.aval.dtype, jnp.inexact)
+    ]
 
     def derivative(*values: Any) -> Any:
         fixed = dict(zip(inputs, values, strict=True))

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, get_args
 
 import jax
@@ -85,7 +85,9 @@ def take_batch(data: PyTree, rows: Array, capacities: Capacities) -> PyTree:
 
 def _pieces(data: PyTree) -> list[np.ndarray | None]:
     """For each leaf that is an uneven sparse matrix, the pieces in each of its rows."""
-    return [None if getattr(x, "starts", None) is None else np.diff(x.starts) for x in _leaves(data)]
+    return [
+        None if getattr(x, "starts", None) is None else np.diff(x.starts) for x in _leaves(data)
+    ]
 
 
 def covering_batches(rows: int, batch_size: int) -> tuple[np.ndarray, np.ndarray]:
@@ -121,10 +123,15 @@ class Sampler:
         self._stretch = (
             _DRAW if sampling == "replacement" else self.rows * max(1, _DRAW // self.rows)
         )
-        self._draw = functools.lru_cache(maxsize=1)(self._draw_stretch)
-        self._block = functools.lru_cache(maxsize=1)(self._draw_block)
+        self._latest: dict[str, tuple[tuple[Seed, int], Any]] = {}
         self._pieces = _pieces(data)
         self._usual = [None if p is None else _usual_capacity(p, batch_size) for p in self._pieces]
+
+    def _drawn(self, draw: Callable[[Seed, int], Any], seed: Seed, number: int) -> Any:
+        """`draw(seed, number)`, of which the latest is remembered."""
+        if self._latest.get(draw.__name__, (None,))[0] != (seed, number):
+            self._latest[draw.__name__] = (seed, number), draw(seed, number)
+        return self._latest[draw.__name__][1]
 
     def _draw_stretch(self, seed: Seed, number: int) -> np.ndarray:
         """One stretch of the endless stream of rows: whole epochs, unless they are independent."""
@@ -140,7 +147,8 @@ class Sampler:
         start, stop, parts = number * size, (number + 1) * size, []
         while start < stop:
             stretch, offset = divmod(start, self._stretch)
-            parts.append(self._draw(seed, stretch)[offset : offset + stop - start])
+            drawn = self._drawn(self._draw_stretch, seed, stretch)
+            parts.append(drawn[offset : offset + stop - start])
             start += len(parts[-1])
         rows = np.concatenate(parts).reshape(self.block_steps, self.batch_size)
         levels = self._levels(rows)
@@ -182,7 +190,7 @@ class Sampler:
         batch does not pay for the longest row.
         """
         number, offset = divmod(step, self.block_steps)
-        rows, levels, changes = self._block(seed, number)
+        rows, levels, changes = self._drawn(self._draw_block, seed, number)
         capacities = self.capacities(levels[offset])
         end = changes[np.searchsorted(changes, offset, side="right")]
         return rows, capacities, number * self.block_steps + int(end)

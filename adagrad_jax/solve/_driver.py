@@ -66,7 +66,12 @@ class Driver:
         evaluate = objective.whole is not None or bool(objective.passes)
         evaluate &= self.job.sampler is None or self.options.history != [] or self.method.untuned
         found = _measure(
-            self.run, self.method, self.problem, self.options.tol, self.job.metrics, evaluate=evaluate
+            self.run,
+            self.method,
+            self.problem,
+            self.options.tol,
+            self.job.metrics,
+            evaluate=evaluate,
         )
         if self.job.sampler is not None:  # whose only exact gradients are these
             self.run = self.run._replace(certificate=found.verdict.certificate)
@@ -153,7 +158,9 @@ class Driver:
         if earlier is None or structure_of(earlier) != structure_of(new):
             return new
         keep = np.asarray(earlier.step) < new.step[0]
-        return jax.tree.map(lambda old, now: np.concatenate([np.asarray(old)[keep], now]), earlier, new)
+        return jax.tree.map(
+            lambda old, now: np.concatenate([np.asarray(old)[keep], now]), earlier, new
+        )
 
 
 def _on_host(tree: Any) -> Any:

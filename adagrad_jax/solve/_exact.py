@@ -116,14 +116,23 @@ class Exact(Method):
         state = state._replace(age=0 * state.age, search=search, is_rough=no, dual=dual)
         return run._replace(params=best.point, state=state._replace(dual_is_due=no))
 
-    def step(self, problem: Problem, run: Checkpoint, oracle: Evaluation) -> tuple[PyTree, Any, None]:
+    def step(
+        self, problem: Problem, run: Checkpoint, oracle: Evaluation
+    ) -> tuple[PyTree, Any, None]:
         """Takes in the evaluation of `run.params`, and chooses the next point."""
         state: ExactState = run.state
         first, dtype = jnp.isinf(state.search.lowest), state.search.lowest.dtype
         found = oracle._replace(loss=oracle.loss.astype(dtype), value=oracle.value.astype(dtype))
         # At the start there is no point to go back to, so an undefined gradient must do.
         grads = jax.tree.map(lambda g: jnp.where(first & ~jnp.isfinite(g), 0, g), found.grads)
-        trial = assess(problem, state.search, state.best, found._replace(grads=grads), state.curvature, state.is_rough)
+        trial = assess(
+            problem,
+            state.search,
+            state.best,
+            found._replace(grads=grads),
+            state.curvature,
+            state.is_rough,
+        )
         best = optax.tree.where(trial.accepted, found, state.best)
         curvature = _quasi_newton.learn(state.curvature, trial.step, trial.change, trial.teaches)
         # Where the loss does not curve, the steps must grow until it does.
@@ -133,7 +142,9 @@ class Exact(Method):
             age=state.age + 1,
             best=best,
             search=trial.search,
-            curvature=curvature._replace(metric=jnp.where(metric > 1e-30, metric, curvature.metric)),
+            curvature=curvature._replace(
+                metric=jnp.where(metric > 1e-30, metric, curvature.metric)
+            ),
         )
         state = self._switch(problem, state, first, trial.is_valid)
         prox = _flat_prox(problem, run.params)
@@ -145,7 +156,9 @@ class Exact(Method):
         )
         return feasible(problem.regulariser, unravel(x, run.params)), state, None
 
-    def _switch(self, problem: Problem, state: ExactState, first: Array, valid: Array) -> ExactState:
+    def _switch(
+        self, problem: Problem, state: ExactState, first: Array, valid: Array
+    ) -> ExactState:
         """Changes between the two methods, and starts each stage."""
         search, x, ends = state.search, ravel(state.best.point), ends_stage(state.count)
         stuck = search.failures > _PATIENCE
@@ -227,7 +240,9 @@ def _model_step(problem: Problem, state: ExactState, prox: Prox | None) -> tuple
     return point, state
 
 
-def _rough_step(state: ExactState, found: Evaluation, prox: Prox | None) -> tuple[Array, ExactState]:
+def _rough_step(
+    state: ExactState, found: Evaluation, prox: Prox | None
+) -> tuple[Array, ExactState]:
     at = optax.tree.where(state.age == 0, state.best, found)
     reach = _rough.reach(state.rough, ravel(state.best.point), state.curvature.squares)
     rough = state.rough._replace(radius=jnp.maximum(state.rough.radius, reach))

@@ -48,7 +48,9 @@ class _Conditions:
     def __init__(self, solution: Solution, model_state: PyTree) -> None:
         self.params, self.model_state = solution.params, model_state
         x = ravel(solution.params)
-        duals = [] if solution.multipliers is None else [ravel(solution.multipliers).astype(x.dtype)]
+        duals = (
+            [] if solution.multipliers is None else [ravel(solution.multipliers).astype(x.dtype)]
+        )
         self.size, self.point = x.size, jnp.concatenate([x, *duals])
 
     def _params(self, w: Array) -> PyTree:
@@ -66,7 +68,10 @@ class _Conditions:
         return jnp.where(np.arange(w.size) < self.size, grad, -grad)
 
     def prox(self, u: Array, metric: Array, problem: Problem) -> Array:
-        x, y = ravel(problem.regulariser.prox(self._params(u), self._params(metric))), u[self.size :]
+        x, y = (
+            ravel(problem.regulariser.prox(self._params(u), self._params(metric))),
+            u[self.size :],
+        )
         if problem.constraints is not None:
             y = jnp.where(problem.constraints.is_equality | (y > 0), y, 0)
         return jnp.concatenate([x, y])
@@ -179,7 +184,9 @@ def _attach_jvp(is_certified: bool, primals: Any, tangents: Any) -> tuple[Soluti
         gain.astype(solution.loss.dtype),
         None,
     )
-    change = sum((jnp.sum(c).real.astype(w.dtype) for c in changes.values()), jnp.zeros((), w.dtype))
+    change = sum(
+        (jnp.sum(c).real.astype(w.dtype) for c in changes.values()), jnp.zeros((), w.dtype)
+    )
     found = jax.tree.map(lambda d: d + _undefined_unless(sound, change, d), found)
     others = jax.tree.map(lambda x: _undefined_unless(False, change, x), solution.others)
     return solution, found._replace(others=others)

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -93,7 +92,9 @@ class Job:
         certify: Whether the sets and penalties may allow a gap.
     """
 
-    def __init__(self, options: Options, x0: Any, solver: Untuned | Build, rate: Any = None) -> None:
+    def __init__(
+        self, options: Options, x0: Any, solver: Untuned | Build, rate: Any = None
+    ) -> None:
         self.options, self._solver = options, solver
         self.earlier_history = x0.history if isinstance(x0, Result) else None
         self.earlier = x0.checkpoint if isinstance(x0, Result) else x0
@@ -119,8 +120,8 @@ class Job:
         # A loss whose own state moves on is not one function, so its tangents bound nothing.
         stateless = not jax.tree.leaves(self.model[1])
         self.certify = stateless and may_give_gap(regulariser, params)
-        self._traces = functools.cache(self._trace_loss)
-        self.stepper = functools.cache(self._stepper)
+        self._losses: dict[tuple[Capacities | None, bool], Traced] = {}
+        self._steppers: dict[Capacities | None, tuple[Method, Traced]] = {}
         self.problem = Problem(self._objective(), given, self._constraints())
         self.metrics = options.metrics and self._trace_on_model(options.metrics)
         if self.earlier is not None:
@@ -178,24 +179,30 @@ class Job:
                 raise TypeError("`loss` must return one real number; take the mean over the batch.")
             return value, model_state and (model_state[0], _model.split(model)[1][1])
 
-        with _precision(precise):
-            return trace(loss, *self.model, self._batch(capacities), order=1)
+        if (capacities, precise) not in self._losses:
+            with _precision(precise):
+                traced = trace(loss, *self.model, self._batch(capacities), order=1)
+            self._losses[capacities, precise] = traced
+        return self._losses[capacities, precise]
 
     def _objective(self) -> Objective:
         options, precise = self.options, self.certify or isinstance(self.method, Exact)
         if self.sampler is None:
-            return Objective(options.data, self._traces(None, precise), [])
+            return Objective(options.data, self._trace_loss(None, precise), [])
         measured = options.history != [] or options.tol is not None
         passes = self.sampler.whole_pass() if measured or precise or self.method.untuned else ()
         batches = [
-            Batches(self._traces(room, precise), *jax.device_put((rows, weights)), room)
+            Batches(self._trace_loss(room, precise), *jax.device_put((rows, weights)), room)
             for room, rows, weights in passes
         ]
         return Objective(options.data, None, batches)
 
     def _constraints(self) -> Constraints | None:
         solver = self._solver
-        if not isinstance(solver, Untuned) or (solver.inequalities, solver.equalities) == (None,) * 2:
+        if (
+            not isinstance(solver, Untuned)
+            or (solver.inequalities, solver.equalities) == (None,) * 2
+        ):
             return None
 
         def values(model: PyTree) -> Multipliers:
@@ -216,9 +223,14 @@ class Job:
             constraints = Constraints(self._trace_on_model(values, order=1))
         return constraints if len(constraints.is_equality) else None
 
-    def _stepper(self, capacities: Capacities | None) -> tuple[Method, Traced]:
+    def stepper(self, capacities: Capacities | None) -> tuple[Method, Traced]:
         """The method and the loss for the steps on batches of one size class."""
-        loss = self.problem.objective.whole or self._traces(capacities, False)
+        if capacities not in self._steppers:
+            self._steppers[capacities] = self._trace_step(capacities)
+        return self._steppers[capacities]
+
+    def _trace_step(self, capacities: Capacities | None) -> tuple[Method, Traced]:
+        loss = self.problem.objective.whole or self._trace_loss(capacities, False)
         if not isinstance(self.method, UserOptimizer) or isinstance(self._solver, Untuned):
             return self.method, loss
         batch, grads = self._batch(capacities), self.model[0]

@@ -50,7 +50,7 @@ def start(
     regulariser = method.regulariser(problem, params, stored)
     problem = dataclasses.replace(problem, regulariser=regulariser)
     params = feasible(regulariser, params)
-    state = jax.tree.map(lambda x: jnp.array(x, x.dtype), method.init(problem, params))
+    state = jax.tree.map(lambda x: jnp.array(x, jax.typeof(x).dtype), method.init(problem, params))
     mean = _mean.start(params, is_lazy(state)) if average else None
     bound = certificate.start(params, gives_gap(regulariser, params)) if certify else None
     # Only a bound and an untuned method remember anything that a new loss would make false.
@@ -102,7 +102,9 @@ def _plain_step(method: Method, problem: Problem, run: Checkpoint, batches: Batc
     return _move(method, problem, run, oracle, model), oracle
 
 
-def _checked_step(method: Method, problem: Problem, run: Checkpoint, tol: Any, wait: Array) -> Carry:
+def _checked_step(
+    method: Method, problem: Problem, run: Checkpoint, tol: Any, wait: Array
+) -> Carry:
     """A step of the user's optimizer on all the data, unless its point already meets `tol`."""
     (moved, outcome), oracle = _plain_step(method, problem, run, None)
     value = widen(oracle.value)
@@ -115,8 +117,14 @@ def _checked_step(method: Method, problem: Problem, run: Checkpoint, tol: Any, w
         return moved, outcome
     done = inside & meets(problem, at, bound, None, tol) & (run.steps >= wait)
     if bound is not None and run.certificate is not None:  # the gradient will be taken again
-        run = run._replace(certificate=run.certificate._replace(
-            lower_bound=bound.lower_bound, best=bound.best, lowest=bound.lowest, valid=bound.valid))
+        run = run._replace(
+            certificate=run.certificate._replace(
+                lower_bound=bound.lower_bound,
+                best=bound.best,
+                lowest=bound.lowest,
+                valid=bound.valid,
+            )
+        )
     return jax.tree.map(
         lambda a, b: jnp.where(done, a, b), (run, jnp.int32(PAUSED)), (moved, outcome)
     )
@@ -206,8 +214,12 @@ def measure(
 ) -> Measurement:
     """All that is reported of a run at its current step."""
     mean = run.average and _mean.read(run.average, run.params, run.steps)
-    verdict = judge(method, problem, run, tol, None if isinstance(method, Exact) else mean, evaluate)
+    verdict = judge(
+        method, problem, run, tol, None if isinstance(method, Exact) else mean, evaluate
+    )
     mean_loss = None
     if mean is not None and evaluate:
         mean_loss = problem.with_penalty(problem.objective.value(mean, run.model_state), mean)
-    return Measurement(verdict, mean, mean_loss, metrics and metrics(verdict.params, run.model_state))
+    return Measurement(
+        verdict, mean, mean_loss, metrics and metrics(verdict.params, run.model_state)
+    )

@@ -60,7 +60,9 @@ def _is_users(node: Any) -> bool:
 
 def as_argument(regulariser: Regulariser, params: PyTree) -> AnyRegulariser:
     """The regulariser as a pytree of numbers, which means now what the user's objects mean now."""
-    if is_data(jax.tree.map(lambda x: "own" if _is_users(x) else x, regulariser, is_leaf=_is_users)):
+    if is_data(
+        jax.tree.map(lambda x: "own" if _is_users(x) else x, regulariser, is_leaf=_is_users)
+    ):
         return jax.tree.map(lambda x: float(x) if isinstance(x, np.floating) else x, regulariser)
     wide, weights = jax.eval_shape(lambda p: (w := floats(p, p), weights_like(w, 1)), params)
     try:
@@ -120,7 +122,11 @@ def feasible(regulariser: AnyRegulariser, params: PyTree) -> PyTree:
         if not is_inexact(x):
             return x
         lower, upper = (None if b is None else _spread(b, widen(x)) for b in bounds)
-        within = True if lower is None and upper is None else jnp.clip(widen(x), lower, upper) == widen(x)
+        within = (
+            True
+            if lower is None and upper is None
+            else jnp.clip(widen(x), lower, upper) == widen(x)
+        )
         return jnp.where(inside & within, x, y)
 
     xs, structure = flatten(params)

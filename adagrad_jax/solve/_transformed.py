@@ -54,7 +54,9 @@ def refuse_host_options(options: Options) -> None:
 
 
 def _frozen(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: x if is_concrete(x) or not is_inexact(x) else lax.stop_gradient(x), tree)
+    return jax.tree.map(
+        lambda x: x if is_concrete(x) or not is_inexact(x) else lax.stop_gradient(x), tree
+    )
 
 
 @Compiled

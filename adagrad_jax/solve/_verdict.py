@@ -70,7 +70,11 @@ def gap_at(problem: Problem, at: Evaluation, bound: CertificateState) -> Array:
 
 
 def meets(
-    problem: Problem, at: Evaluation, bound: CertificateState | None, dual: DualState | None, tol: Any
+    problem: Problem,
+    at: Evaluation,
+    bound: CertificateState | None,
+    dual: DualState | None,
+    tol: Any,
 ) -> Array:
     """Whether a point of the set is feasible, and then within `tol` by its gap or its gradient."""
 

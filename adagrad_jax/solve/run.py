@@ -94,7 +94,9 @@ def minimize(
                 f"With an optimizer, the `{name}` goes in the optimizer, which must apply it in its "
                 f"own metric: `aj.adagrad(0.1, {name}=...)`. Or leave out the optimizer."
             )
-    options = Options(loss, steps, data, batch_size, sampling, tol, history, metrics, average, progress)
+    options = Options(
+        loss, steps, data, batch_size, sampling, tol, history, metrics, average, progress
+    )
     if _transformed.is_transformed(x0, options.data):
         _transformed.refuse_host_options(options)
     untuned = Untuned(constraint, penalty, inequalities, equalities)
@@ -112,7 +114,9 @@ def _report(result: Result, tol: float) -> None:
             "minimize diverged at step %d: the loss or a parameter is not finite.", result.steps
         )
     elif result.status == "infeasible":
-        _log.warning("minimize found the constraints infeasible: one fails by %g.", result.violation)
+        _log.warning(
+            "minimize found the constraints infeasible: one fails by %g.", result.violation
+        )
     elif result.status == "ran out of steps":
         _log.warning(
             "minimize ran out of steps after %d, before meeting tol=%g.", result.steps, tol

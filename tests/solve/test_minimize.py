@@ -307,7 +307,10 @@ def test_one_long_row_does_not_widen_the_others():
         (lambda: sampled(np.zeros(4, int), steps=1), "no floating-point leaf"),
         (lambda: sampled(sampled(steps=1), aj.adam(0.1), steps=1), "another kind of optimizer"),
         (lambda: aj.minimize(lambda x: x, X0, aj.sgd(0.1), steps=1), "one real number"),
-        (lambda: jax.jit(lambda x: sampled(x, steps=1).params)(X0), "outside `jit`"),
+        (
+            lambda: jax.jit(lambda x: sampled(x, steps=1).params)(X0),
+            "`batch_size` is not available",
+        ),
         (lambda: aj.sweep(loss, X0, aj.sgd(0.1), [0.1], steps=1), "must build an optimizer"),
     ],
 )

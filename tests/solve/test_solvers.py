@@ -10,6 +10,7 @@ import scipy.linalg
 from sklearn import datasets
 
 import adagrad_jax as aj
+from adagrad_jax._precision import enable_x64
 
 LOSSES = {
     "squared": (lambda z, y: (z - y) ** 2, lambda z, y: (z - y) ** 2),
@@ -35,6 +36,12 @@ OBJECTIVES = {
 }
 
 
+def one_of(functions, name):
+    """`functions[name]`, chosen by an array, so that all of them share one compiled program."""
+    index = np.array([list(functions).index(name)])
+    return lambda *args: jax.lax.switch(jnp.asarray(index)[0], list(functions.values()), *args)
+
+
 def optimum(loss, the_set, l1=0.0):
     x = cp.Variable(A.shape[1])
     objective = cp.sum(LOSSES[loss][1](A @ x, Y)) / len(Y) + l1 * cp.norm1(x)
@@ -42,7 +49,7 @@ def optimum(loss, the_set, l1=0.0):
 
 
 def true_gap(result, loss, the_set):
-    with jax.enable_x64():
+    with enable_x64():
         return float(OBJECTIVES[loss](np.asarray(result.params, float), (A, Y))) - optimum(
             loss, the_set
         )
@@ -64,10 +71,10 @@ def residual(x, data):
 @pytest.mark.parametrize("double", [False, True])
 @pytest.mark.parametrize(
     ("optimizer", "steps"),
-    [(aj.full_matrix_adagrad(1.0), 300), (aj.accelerated_adagrad(0.1), 2500), (None, 5000)],
+    [(aj.full_matrix_adagrad(1.0), 300), (aj.accelerated_adagrad(0.1), 2500), (None, 400)],
 )
 def test_gradient_budgets_at_condition_number_one_million(optimizer, steps, double):
-    with jax.enable_x64(double):
+    with enable_x64(double):
         for seed in range(100, 103):
             result = aj.minimize(
                 residual,
@@ -131,9 +138,8 @@ def test_full_matrix_refuses_what_it_cannot_do():
 @pytest.mark.parametrize("the_set", SETS)
 def test_untuned_runs_solve_and_the_certificate_is_never_too_small(loss, the_set):
     constraint = SETS[the_set][0]
-    result = aj.minimize(
-        OBJECTIVES[loss], np.zeros(10), constraint=constraint, steps=20_000, tol=5e-5, data=(A, Y)
-    )
+    options = {"constraint": constraint, "steps": 20_000, "tol": 5e-5, "data": (A, Y)}
+    result = aj.minimize(one_of(OBJECTIVES, loss), np.zeros(10), **options)
     gap = true_gap(result, loss, the_set)
     assert gap < 5e-5
     if constraint is None:
@@ -143,14 +149,14 @@ def test_untuned_runs_solve_and_the_certificate_is_never_too_small(loss, the_set
         assert gap - 1e-8 <= result.gap < 1e-3
     if loss in ("squared", "logistic"):
         assert result.converged
-        assert result.steps < 300
+        assert result.steps < 60
 
 
 @pytest.mark.parametrize("loss", ["logistic", "absolute"])
 @pytest.mark.parametrize("the_set", ["none", "l1"])
 def test_untuned_sampled_runs(loss, the_set):
     result = aj.minimize(
-        OBJECTIVES[loss],
+        one_of(OBJECTIVES, loss),
         np.zeros(10),
         constraint=SETS[the_set][0],
         steps=20_000,
@@ -182,9 +188,9 @@ HARD = {
 @pytest.mark.parametrize("batch_size", [None, 1])
 def test_untuned_runs_never_diverge(name, batch_size):
     function, start, least = HARD[name]
-    x0 = jnp.full(3, start)
+    x0, chosen = jnp.full(3, start), one_of({key: entry[0] for key, entry in HARD.items()}, name)
     result = aj.minimize(
-        lambda x, weight: weight.mean() * function(x),
+        lambda x, weight: weight.mean() * chosen(x),
         x0,
         steps=20_000,
         data=np.array([0.5, 1.5]),
