@@ -172,7 +172,7 @@ class Sampler:
         return tuple(usual and usual * 4 ** int(level) for usual in self._usual)
 
     def whole_pass(self) -> Iterator[tuple[Capacities, np.ndarray, np.ndarray]]:
-        """For each size class, its `covering_batches` and their weights, in chunks of equal size."""
+        """For each size class, its `covering_batches` and their weights, in equal chunks."""
         batches, weights = covering_batches(self.rows, self.batch_size)
         levels = self._levels(batches)
         for level in np.flatnonzero(np.bincount(levels)):

@@ -132,9 +132,9 @@ class Driver:
         code = DIVERGED if failed else int(verdict.code)
         if code != DIVERGED and not verdict.inside:
             _log.warning(
-                "minimize ended %g outside the set, so it has no gap and cannot converge. Something "
-                "changes the updates after the step that projects, such as `optax.scale`, `ema` or "
-                "`schedule_free`: put the step that has the constraint last.",
+                "minimize ended %g outside the set, so it has no gap and cannot converge. "
+                "Something changes the updates after the step that projects, such as "
+                "`optax.scale`, `ema` or `schedule_free`: put the step with the constraint last.",
                 verdict.violation,
             )
         return Result(

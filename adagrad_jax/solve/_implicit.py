@@ -199,5 +199,5 @@ _attach.defjvp(_attach_jvp, symbolic_zeros=True)
 def differentiable(
     problem: Problem, solution: Solution, model_state: PyTree, sound: Array, *, is_certified: bool
 ) -> Solution:
-    """`solution`, with derivatives in the leaves of `problem`. They are NaN unless it is `sound`."""
+    """`solution`, with derivatives in the leaves of `problem`: NaN unless it is `sound`."""
     return _attach(is_certified, problem, solution, model_state, sound)

@@ -12,7 +12,7 @@ from jax import Array
 
 from adagrad_jax._checks import check_count, check_nonnegative
 from adagrad_jax._numerics import is_inexact
-from adagrad_jax._reuse import Traced, Compiled, trace
+from adagrad_jax._reuse import Compiled, Traced, trace
 from adagrad_jax._trees import PyTree
 from adagrad_jax.geometry import Regulariser
 from adagrad_jax.solve import _data, _model

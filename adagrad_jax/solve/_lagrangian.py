@@ -95,7 +95,7 @@ class Constraints:
         return jnp.sum(values * (dual.multipliers + dual.weights * values / 2))
 
     def is_due(self, dual: DualState, values: Array, decrease: Array) -> Array:
-        """Whether new multipliers would gain far more than the `decrease` that is left with these."""
+        """Whether new multipliers would gain far more than the `decrease` left with these."""
         gain = jnp.sum(dual.weights * self.effective(dual, values) ** 2)
         # Only an accurate minimum can tell a weight that is too low from an infeasible problem.
         return decrease <= 0.02 * 0.03 ** dual.stalls.astype(gain.dtype) * gain

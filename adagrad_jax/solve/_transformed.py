@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from adagrad_jax._checks import is_concrete
 from adagrad_jax._numerics import is_inexact
-from adagrad_jax._reuse import Traced, Compiled
+from adagrad_jax._reuse import Compiled, Traced
 from adagrad_jax._trees import PyTree
 from adagrad_jax.solve import _loop, _model, _resume
 from adagrad_jax.solve._implicit import Solution, differentiable

@@ -45,7 +45,7 @@ class UserOptimizer(Method):
         rate: A sweep's step size, or None.
         setup: From the start to the first state and the regulariser.
         problem: When resuming, from the parameters and the state to the regulariser.
-        catch_up: If a lazy optimizer leaves rows behind, from the same to the up-to-date parameters.
+        catch_up: If a lazy optimizer leaves rows behind, from the same to the true parameters.
         update: For batches of one size class, the update.
     """
 

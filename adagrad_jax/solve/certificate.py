@@ -192,7 +192,8 @@ class Certificate:
     ones). Each is lowered by an allowance for rounding.
 
     Each new value is checked against the tangents behind the bound. If one lies above it, then f is
-    not convex or the gradients are not exact, as on minibatches, and from then on there is no bound.
+    not convex or the gradients are not exact, and from then on there is no bound. The values and
+    gradients must be exact: those of minibatches bound nothing.
 
     Args:
         constraint: A set, or a tree prefix of sets.

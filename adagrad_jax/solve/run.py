@@ -91,8 +91,8 @@ def minimize(
     for name, value in (("constraint", constraint), ("penalty", penalty)):
         if value is not None and optimizer is not None:
             raise ValueError(
-                f"With an optimizer, the `{name}` goes in the optimizer, which must apply it in its "
-                f"own metric: `aj.adagrad(0.1, {name}=...)`. Or leave out the optimizer."
+                f"With an optimizer, the `{name}` goes in the optimizer, which must apply it in "
+                f"its own metric: `aj.adagrad(0.1, {name}=...)`. Or leave out the optimizer."
             )
     options = Options(
         loss, steps, data, batch_size, sampling, tol, history, metrics, average, progress
