@@ -149,6 +149,17 @@ def delivered(replies: list[TouchedRows]) -> Array:
     return functools.reduce(jnp.logical_or, (r.delivered for r in replies), jnp.array(not replies))
 
 
+def _rows_in(parts: ClockedState) -> PyTree:
+    """All that may have an entry for each row. A clock's own short vectors only look so."""
+    return parts.state, [clock and clock.stamps for clock in parts.clocks]
+
+
+def _with_rows(parts: ClockedState, rows: PyTree) -> ClockedState:
+    state, stamps = rows
+    pairs = zip(parts.clocks, stamps, strict=True)
+    return ClockedState(state, tuple(clock and clock._replace(stamps=own) for clock, own in pairs))
+
+
 def _update(
     update: optax.TransformUpdateExtraArgsFn,
     updates: PyTree,
@@ -164,11 +175,12 @@ def _update(
     selection = Selection.of(updates, params, state.marks)
     if selection.tables():
         audit(update, selection, whole.state, whole.clocks, extra_args)
-    compact = selection.read(whole)
+    compact = _with_rows(whole, selection.read(_rows_in(whole)))
     enclosed = enclose(compact.state, StepState, messages(state, compact, selection.rows))
     updates, enclosed = update(selection.grads, enclosed, selection.params, **extra_args)
     inner, replies = disclose(enclosed)
-    whole = selection.write(whole, ClockedState(inner, tuple(reply.clock for reply in replies)))
+    compact = ClockedState(inner, tuple(reply.clock for reply in replies))
+    whole = _with_rows(compact, selection.write(_rows_in(whole), _rows_in(compact)))
     stepped = delivered(replies)
     count = jnp.where(stepped, optax.safe_increment(state.count), state.count)
     state = LazyState(count, selection.marked(count, stepped), state.inner)
