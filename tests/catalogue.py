@@ -1,5 +1,6 @@
 """Every optimizer, for the suites that run over all of them."""
 
+import functools
 import inspect
 
 import jax
@@ -59,6 +60,12 @@ def train(optimizer, params, steps, objective=loss, state=None):
 
     state = optimizer.init(params) if state is None else state
     return jax.lax.scan(body, (params, state), length=steps)[0]
+
+
+@functools.cache
+def after(optimizer, steps):
+    """The parameters some steps from the start."""
+    return train(optimizer, start(), steps)[0]
 
 
 def follow(optimizer, params, gradients):

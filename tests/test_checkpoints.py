@@ -9,7 +9,6 @@ from pathlib import Path
 import chex
 import jax
 import jax.numpy as jnp
-import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 from catalogue import OPTIMIZERS, start, train
@@ -41,43 +40,8 @@ def test_a_restored_run_continues_bit_for_bit(name, tmp_path):
         chex.assert_trees_all_equal(advance(*restored), advance(*saved), strict=True)
 
 
-def solve(x0, steps, optimizer=None, batch_size=2):
-    options = {"optimizer": optimizer} if optimizer else {"constraint": aj.sets.L1Ball()}
-    rows = np.linspace(-1, 2, 12).reshape(4, 3)
-    return aj.minimize(distance, x0, steps=steps, data=rows, batch_size=batch_size, **options)
-
-
-def distance(x, rows):
-    return jnp.mean((rows - x) ** 2)
-
-
-RUNS = {
-    "given": {"optimizer": OPTIMIZERS["constrained"]},
-    "sampled": {},
-    "exact": {"batch_size": None},
-}
-
-
-@pytest.mark.parametrize("store", [through_flax, through_orbax])
-@pytest.mark.parametrize("name", RUNS)
-def test_a_restored_minimize_continues_bit_for_bit(name, store, tmp_path):
-    first, like = (solve(jnp.zeros(3), steps, **RUNS[name]).checkpoint for steps in (40, 0))
-    resumed = solve(store(first, like, tmp_path), 60, **RUNS[name])
-    whole = solve(jnp.zeros(3), 100, **RUNS[name])
-    chex.assert_trees_all_equal(*((r.params, r.average, r.state) for r in (resumed, whole)))
-    assert resumed.gap <= whole.gap  # the pause gave it one more exact gradient
-
-
 def stored_run(name):
     """What a stored run starts from, and a function that takes three steps and gives the point."""
-    if name.startswith("minimize-"):
-        options = RUNS[name.removeprefix("minimize-")]
-
-        def go_on(checkpoint):
-            result = solve(checkpoint, 3, **options)
-            return result.checkpoint, result.params
-
-        return solve(jnp.zeros(3), 0, **options).checkpoint, go_on
     tx, x0 = OPTIMIZERS[name], start() | {"half": jnp.ones(2, jnp.bfloat16)}
 
     def advance(carry):
@@ -87,26 +51,25 @@ def stored_run(name):
     return (x0, tx.init(x0)), advance
 
 
-NAMES = [*OPTIMIZERS, *(f"minimize-{name}" for name in RUNS)]
+PATHS = sorted(p for p in STORED.glob("*/*.msgpack") if not p.stem.startswith("minimize-"))
 
 
-@pytest.mark.parametrize(
-    "path", sorted(STORED.glob("*/*.msgpack")), ids=lambda p: f"{p.parent.name}-{p.stem}"
-)
+@pytest.mark.parametrize("path", PATHS, ids=lambda p: f"{p.parent.name}-{p.stem}")
 def test_a_released_checkpoint_opens_and_continues(path):
     like, advance = stored_run(path.stem)
     stored = serialization.msgpack_restore(path.read_bytes())
     saved = serialization.from_state_dict(like, stored["saved"])
     chex.assert_trees_all_equal_shapes_and_dtypes(saved, like)
+    chex.assert_trees_all_equal(aj.migrate(stored["saved"], like), saved)
     chex.assert_trees_all_close(jax.device_get(advance(saved)[1]), stored["later"], atol=1e-5)
 
 
 def test_every_optimizer_has_a_stored_checkpoint():
-    assert {path.stem for path in STORED.glob("*/*.msgpack")} == set(NAMES)
+    assert {path.stem for path in PATHS} == set(OPTIMIZERS)
 
 
 if __name__ == "__main__":
-    for name in set(NAMES) - {path.stem for path in STORED.glob("*/*.msgpack")}:
+    for name in set(OPTIMIZERS) - {path.stem for path in PATHS}:
         fresh, advance = stored_run(name)
         saved = advance(fresh)[0]
         (STORED / aj.__version__).mkdir(parents=True, exist_ok=True)

@@ -90,14 +90,13 @@ def dual_averaging(
     """
     check_nonnegative("initial_accumulator_value", initial_accumulator_value)
     check_nonnegative("eps", eps)
-    constant = None if varies(learning_rate) else learning_rate
     rule = Rule(
-        bind(_init, initial_accumulator_value, options=(constant is None,)),
-        bind(_propose, constant, eps),
+        bind(_init, initial_accumulator_value, options=(varies(learning_rate),)),
+        bind(_propose, eps),
         needs_point=True,
         needs_count=True,
         idle_rows="stay",
-        locate=bind(_locate, constant, eps),
+        locate=bind(_locate, eps),
     )
     return step(rule, learning_rate, constraint=constraint, penalty=penalty)
 
@@ -127,9 +126,7 @@ def _aim_leaf(
 _aim = stateful(_aim_leaf, outputs=2, inputs=3)
 
 
-def _propose(
-    constant: ArrayLike | None, eps: ArrayLike, grads: PyTree, state: State, now: Context
-) -> tuple[Proposal, State]:
+def _propose(eps: ArrayLike, grads: PyTree, state: State, now: Context) -> tuple[Proposal, State]:
     def add(sums: DualAveragingState, weight: ArrayLike) -> DualAveragingState:
         return DualAveragingState(*_add(squarable(grads), sums[:2], weight)[1:], sums.start)
 
@@ -140,17 +137,16 @@ def _propose(
         shortfall = jnp.stack(two_sum(high, 1 - weight + low))
         state = WeightedState(add(state.sums, weight), peak, shortfall)
     else:
-        state, constant = add(state, 1.0), now.learning_rate
-    return _locate(constant, eps, state, now), state
+        state = add(state, 1.0)
+    return _locate(eps, state, now), state
 
 
-def _locate(constant: ArrayLike | None, eps: ArrayLike, state: State, now: Context) -> Proposal:
+def _locate(eps: ArrayLike, state: State, now: Context) -> Proposal:
     dtype = scalar_dtype(now.point)
-    steps = jnp.asarray(now.count, dtype) + 1
+    steps, rate = jnp.asarray(now.count, dtype) + 1, jnp.asarray(now.learning_rate, dtype)
     if isinstance(state, WeightedState):
-        high, low = state.shortfall.astype(dtype)
-        state, rate, steps = state.sums, state.peak.astype(dtype), steps - high - low
-    else:
-        rate = jnp.asarray(constant, dtype)
+        (high, low), peak = state.shortfall.astype(dtype), state.peak.astype(dtype)
+        # A state that was just migrated has no peak yet.
+        state, rate, steps = state.sums, jnp.where(peak > 0, peak, rate), steps - high - low
     move, weights = _aim(now.point, (state.start, *state[:2]), rate, eps)
     return Proposal(move, Metric(weights), steps * rate)

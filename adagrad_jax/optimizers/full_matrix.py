@@ -114,7 +114,7 @@ def _absorb(g: Array, stack: Array, eps: Array) -> tuple[Array, Array, Basis | N
         floored = jnp.maximum(values, 64 * jnp.finfo(g.dtype).eps * values[:, :1])
         weights = floored + real_like(eps, g)
         # Below the floor an eigenvector is mostly rounding, so the gradient along it is damped.
-        gains.append(divide(jnp.minimum(divide(values, floored), 1), weights))
+        gains.append(divide(jnp.minimum(divide(values, floored), 1) ** 4, weights))
         grown.append(factor)
         bases.append(basis)
         metric.append(weights)

@@ -125,12 +125,14 @@ class Backlog:
         if rule.idle_rows == "move" or not (acted_on or rule.locate):
             return None
         if rule.locate is not None:
-            proposal = rule.locate(self.inner, self._then)
+            then = dataclasses.replace(self._then, learning_rate=self._latest[0])
+            proposal = rule.locate(self.inner, then)
         else:
-            zeros = jax.tree.map(jnp.zeros_like, self._grads)
-            proposal, _ = rule.propose(zeros, self.inner, self._then)
+            # At a step size of 1, this gives the metric and the penalty's share of each step.
+            then, zeros = self._then, jax.tree.map(jnp.zeros_like, self._grads)
+            proposal, _ = rule.propose(zeros, self.inner, then)
         metric = proposal.metric or Metric()
-        size = 1.0 if proposal.penalty_step is None else proposal.penalty_step
+        size = then.learning_rate if proposal.penalty_step is None else proposal.penalty_step
         xs, weights, moves = nodes_at_leaves(start, start, metric.weights, proposal.move)
         leaves = [self._if_exact(*pair) for pair in zip(self._leaves, weights, strict=True)]
         ys = [leaf and x for leaf, x in zip(leaves, xs, strict=True)]

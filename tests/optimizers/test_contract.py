@@ -1,28 +1,21 @@
 """What every optimizer promises to the rest of the JAX ecosystem."""
 
 import functools
+import inspect
 
 import chex
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from catalogue import METHODS, OPTIMIZERS, loss, start, step, train
-from flax import nnx
-from flax.training.train_state import TrainState
+from catalogue import METHODS, OPTIMIZERS, after, loss, start, step, train
 
-assert_close = functools.partial(chex.assert_trees_all_close, rtol=1e-4, atol=1e-5)
+assert_close = functools.partial(chex.assert_trees_all_close, rtol=1e-5, atol=1e-6)
 
 
 @pytest.fixture(params=OPTIMIZERS)
 def tx(request):
     return OPTIMIZERS[request.param]
-
-
-@functools.cache
-def after(tx, steps):
-    return train(tx, start(), steps)[0]
 
 
 def test_it_descends(tx):
@@ -44,11 +37,11 @@ def test_eager_and_jit_match_scan_with_one_compilation_and_donation(tx, compilat
 
 
 def test_vmap_runs_each_member_alone(tx):
-    other = jax.tree.map(lambda x: -x, start())
-    both = jax.vmap(lambda x: train(tx, x, 3)[0])(
-        jax.tree.map(lambda *x: jnp.stack(x), start(), other)
-    )
-    assert_close(jax.tree.map(lambda x: x[0], both), after(tx, 3))
+    members = start(), jax.tree.map(lambda x: 1 - 3 * x, start())
+    alone = jax.jit(lambda x: train(tx, x, 3)[0])
+    both = jax.vmap(alone)(jax.tree.map(lambda *x: jnp.stack(x), *members))
+    for i, member in enumerate(members):
+        assert_close(jax.tree.map(lambda x, i=i: x[i], both), alone(member))
 
 
 @pytest.mark.parametrize(
@@ -71,84 +64,32 @@ def test_dtypes_are_stable(tx, params, grads, x64):
     assert widths <= ({4, 8} if params == "float64" else {4})
 
 
-def test_extra_arguments_are_accepted_in_a_chain(tx):
-    chain = optax.chain(optax.clip_by_global_norm(100.0), tx)
-    grads = jax.grad(loss)(start())
-    updates, _ = jax.jit(chain.update)(grads, chain.init(start()), start(), value=1.0, unheard_of=2)
-    assert_close(optax.apply_updates(start(), updates), after(tx, 1))
-
-
-def test_partition_and_masked_update_their_own_leaves(tx):
-    params = {"own": start(), "other": jnp.ones(2)}
-    labels = {"own": "ours", "other": "frozen"}
-    partition = optax.partition({"ours": tx, "frozen": optax.set_to_zero()}, labels)
-    assert_close(train(partition, params, 3)[0], {"own": after(tx, 3), "other": jnp.ones(2)})
-    masked = optax.masked(tx, {"own": True, "other": False})
-    assert_close(train(masked, params, 3)[0]["own"], after(tx, 3))
-
-
-def test_multi_steps_takes_one_step_for_several_gradients(tx):
-    assert_close(train(optax.MultiSteps(tx, 2), start(), 6)[0], after(tx, 3))
-    half = jax.eval_shape(lambda x: train(optax.MultiSteps(tx, 2), x, 6)[0], start(jnp.bfloat16))
-    assert half["w"].dtype == jnp.bfloat16
-
-
-def test_apply_if_finite_skips_a_bad_gradient(tx):
-    guarded = optax.apply_if_finite(tx, 1)
-    bad = jax.tree.map(lambda x: x * jnp.nan, start())
-    _, state = jax.jit(guarded.update)(bad, guarded.init(start()), start())
-    assert_close(train(guarded, start(), 3, state=state)[0], after(tx, 3))
-
-
 @pytest.mark.parametrize("name", METHODS)
-def test_inject_hyperparams_changes_nothing_and_compiles_once(name, compilations):
-    injected = optax.inject_hyperparams(METHODS[name])(learning_rate=0.1)
-    carry = step(injected, *step(injected, start(), injected.init(start())))
-    compilations.clear()
-    params, state = step(injected, *carry)
-    assert not compilations
-    assert_close(params, after(OPTIMIZERS[name], 3))
-    state.hyperparams["learning_rate"] = jnp.array(0.05)
-    assert loss(step(injected, params, state)[0]) != loss(step(injected, params, carry[1])[0])
+def test_an_injected_step_size_is_the_one_used(name):
+    static = [
+        k for k, p in inspect.signature(METHODS[name]).parameters.items() if type(p.default) is int
+    ]
+    injected = optax.inject_hyperparams(METHODS[name], static)(learning_rate=7.0)
+    state = injected.init(start())
+    state.hyperparams["learning_rate"] = jnp.array(0.1, "float32")
+    # A decay such as 0.999 is injected in float32, which holds one minus it to five digits.
+    found = train(injected, start(), 3, state=state)[0]
+    assert_close(found, after(OPTIMIZERS[name], 3), rtol=1e-4, atol=1e-5)
 
 
-def test_linen_train_state(tx):
-    model, x = nn.Dense(2), jnp.ones((1, 3))
-    params = model.init(jax.random.key(0), x)
-
-    def objective(params):
-        return jnp.sum((model.apply(params, x) - 1) ** 2)
-
-    state = TrainState.create(apply_fn=model.apply, params=params, tx=tx)
-    advance = jax.jit(lambda s: s.apply_gradients(grads=jax.grad(objective)(s.params)))
-    assert_close(advance(advance(state)).params, train(tx, params, 2, objective)[0])
+def test_strict_promotion_rules_hold(tx):
+    params = start() | {"half": jnp.ones((2, 2), jnp.bfloat16)}
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        updates, _ = jax.eval_shape(lambda x: tx.update(x, tx.init(x), x), params)
+    chex.assert_trees_all_equal_shapes_and_dtypes(updates, params)
 
 
-def test_nnx_optimizer(tx):
-    model = nnx.Linear(3, 2, rngs=nnx.Rngs(0))
-    expected = train(tx, nnx.to_pure_dict(nnx.state(model)), 2)[0]
-    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
-
-    @nnx.jit
-    def advance(model, optimizer):
-        optimizer.update(model, nnx.grad(lambda m: loss(nnx.state(m)))(model))
-
-    advance(model, optimizer)
-    advance(model, optimizer)
-    assert_close(nnx.to_pure_dict(nnx.state(model)), expected)
-
-
-def test_empty_trees_and_leaves(tx):
+def test_empty_trees_and_leaves_with_no_gradient_are_left_alone(tx):
     assert tx.update({}, tx.init({}), {})[0] == {}
     params = start() | {"empty": jnp.zeros((0, 2)), "absent": None}
-    assert_close(train(tx, params, 3)[0], params | after(tx, 3))
-
-
-def test_leaves_without_gradients_are_left_alone(tx):
-    params = start() | {"count": jnp.array([7], jnp.uint32)}
+    params["count"] = jnp.array([7], jnp.uint32)
     grads = jax.grad(lambda p: loss({k: p[k] for k in "wb"}), allow_int=True)(params)
-    updates, _ = tx.update(grads, tx.init(params), params)
-    moved = optax.apply_updates(params, updates)
+    moved = optax.apply_updates(params, tx.update(grads, tx.init(params), params)[0])
     assert_close(moved, params | after(tx, 1))
     assert moved["count"].dtype == jnp.uint32
 

@@ -1,5 +1,7 @@
 """Each method against a plain float64 NumPy loop, and against Optax's version of it."""
 
+import inspect
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -7,7 +9,7 @@ import numpy as np
 import optax
 import pytest
 import scipy.linalg
-from catalogue import follow
+from catalogue import follow, train
 
 import adagrad_jax as aj
 from adagrad_jax import primitives as p
@@ -98,6 +100,16 @@ def penalised(x, kind, a=lambda t: 0.1, l1=0.05, l2=0.02):
         yield x
 
 
+def weighted_dual_averaging(x, a, l1=0.05, l2=0.02):
+    first, s, total, weights, peak = x, 0, 0, 0, 0
+    for t, g in enumerate(GRADS, 1):
+        peak = max(peak, a(t))
+        w = a(t) / peak
+        s, total, weights = s + (w * g) ** 2, total + w * g, weights + w
+        h = (np.sqrt(s) + 1e-10) / peak
+        yield soft(h * first - total, weights * l1) / (h + weights * l2)
+
+
 def accelerated(x, bound=np.inf):
     y, z, c, v = x, x, 1, 0
     for g in GRADS:
@@ -155,6 +167,10 @@ LOOPS = {
     ),
     "mirror descent": (aj.adagrad(0.1, penalty=NET), lambda: penalised(X0, "mirror")),
     "dual averaging": (aj.dual_averaging(0.1, penalty=NET), lambda: penalised(X0, "dual")),
+    "scheduled dual averaging": (
+        aj.dual_averaging(lambda count: jnp.sin((count + 1).astype(float) / 70), penalty=NET),
+        lambda: weighted_dual_averaging(X0, lambda t: np.sin(t / 70)),
+    ),
     "ftrl": (aj.ftrl(0.1, penalty=NET), lambda: penalised(X0, "ftrl")),
     "scheduled ftrl": (aj.ftrl(ROOT, penalty=NET), lambda: penalised(X0, "ftrl", PAPER["a"])),
     "mcmahan's ftrl": (aj.ftrl(0.1, penalty=NET, penalize="sum"), lambda: penalised(X0, "mcmahan")),
@@ -180,7 +196,7 @@ def test_method_matches_a_numpy_loop(name):
 @pytest.mark.parametrize(("block_size", "blocks"), [(None, [6]), (4, [4, 2]), (1, [1] * 6)])
 def test_full_matrix_matches_a_numpy_loop(block_size, blocks):
     iterates, _ = follow(aj.full_matrix_adagrad(0.1, eps=0.0, block_size=block_size), X0, GRADS)
-    np.testing.assert_allclose(iterates, list(full_matrix(X0, blocks)), rtol=0, atol=1e-4)
+    np.testing.assert_allclose(iterates, list(full_matrix(X0, blocks)), rtol=0, atol=1e-10)
 
 
 def composed(rate, direction, *metric):
@@ -194,13 +210,23 @@ OPTAX = {
         optax.adagrad(0.1),
         composed(0.1, None, p.sum_of_squares(0.1), p.root(eps_root=1e-7)),
     ),
-    "rmsprop": (
-        optax.rmsprop(0.1),
-        composed(0.1, None, p.second_moment(0.9), p.root(eps_root=1e-8)),
+    "rmsprop": (optax.rmsprop(0.1), aj.rmsprop(0.1, eps=0.0, eps_root=1e-8)),
+    "centred rmsprop with momentum": (
+        optax.rmsprop(0.1, eps_in_sqrt=False, centered=True, momentum=0.8, nesterov=True),
+        aj.rmsprop(0.1, centered=True, momentum=0.8, nesterov=True),
     ),
+    "debiased rmsprop": (
+        optax.rmsprop(0.1, eps_in_sqrt=False, bias_correction=True),
+        aj.adam(0.1, b1=0.0, b2=0.9),
+    ),
+    "adadelta with decay": (
+        optax.adadelta(1.0, weight_decay=0.1),
+        optax.chain(optax.add_decayed_weights(0.1), aj.adadelta(1.0)),
+    ),
+    "nadam": tuple(m.adam(0.1, eps_root=1e-3, nesterov=True) for m in (optax, aj)),
     "adadelta": (optax.adadelta(1.0), aj.adadelta(1.0)),
     "adam": (optax.adam(0.1), aj.adam(0.1)),
-    "adamw": (optax.adamw(0.1), aj.adam(0.1, weight_decay=1e-4)),
+    "adamw": (optax.adamw(0.1), aj.adamw(0.1)),
     "amsgrad": (
         optax.amsgrad(0.1),
         composed(
@@ -248,23 +274,52 @@ def test_weight_decay_follows_its_mask(mask):
     chex.assert_trees_all_close(updates, {"w": jnp.full(2, -0.05), "b": 0.0})
 
 
-@pytest.mark.parametrize("weight", [None, lambda count: count + 1, lambda count: count >= 150])
-def test_average_covers_the_points_where_gradients_were_taken(weight):
-    iterates, state = follow(aj.averaged(optax.adam(0.1), weight), X0, GRADS)
-    weights = None if weight is None else weight(np.arange(STEPS))
-    expected = np.average([X0, *iterates[:-1]], axis=0, weights=weights)
-    np.testing.assert_allclose(aj.average(state), expected, rtol=1e-13)
+@pytest.mark.parametrize(
+    ("method", "keyword", "equivalent"),
+    [
+        (aj.sgd, "accumulator_dtype", "float32"),
+        (aj.adam, "mu_dtype", "float32"),
+        (aj.adam, "mask", "weight_decay_mask"),
+        (aj.amsgrad, "bias_correction_nu", "`bias_correction`"),
+        (aj.rmsprop, "eps_in_sqrt", "eps_root"),
+    ],
+)
+def test_an_optax_keyword_gets_its_equivalent(method, keyword, equivalent):
+    with pytest.raises(TypeError, match=f"does not take `{keyword}`.*{equivalent}"):
+        method(0.1, **{keyword: None})
 
 
-@pytest.mark.parametrize("weight", [None, lambda count: count + 1])
-def test_average_is_accurate_after_ten_million_float32_steps(weight):
-    steps, tx = 10**7, aj.averaged(optax.identity(), weight)
+@pytest.mark.parametrize(
+    "name", ["sgd", "adagrad", "rmsprop", "adadelta", "adam", "adamw", "amsgrad"]
+)
+def test_every_keyword_of_optax_is_taken_or_explained(name):
+    for keyword, parameter in list(inspect.signature(getattr(optax, name)).parameters.items())[1:]:
+        if keyword not in inspect.signature(getattr(aj, name)).parameters:
+            with pytest.raises(TypeError, match="does not take"):
+                getattr(aj, name)(0.1, **{keyword: parameter.default})
 
-    def body(t, state):
-        return tx.update(
-            jnp.float32(0), state, jnp.where(t < steps // 2, 0.1, 0.7).astype("float32")
-        )[1]
 
-    state = jax.lax.fori_loop(0, steps, body, tx.init(jnp.float32(0)))
-    assert aj.average(state).dtype == jnp.float32
-    assert float(aj.average(state)) == pytest.approx(0.4 if weight is None else 0.55, rel=3e-7)
+def test_a_centred_variance_stays_accurate_beside_a_large_mean():
+    grads = (1e4 + GRADS[:, 0, 0].clip(-1, 1).repeat(2)).astype("float32")
+    tx = p.variance(0.9)
+    found = jax.lax.scan(lambda s, g: tx.update(g, s)[::-1], tx.init(grads[0]), grads)[1]
+    weights = 0.9 ** np.arange(len(grads))[::-1]
+    assert found.min() >= 0
+    assert found[-1] == pytest.approx(
+        np.cov(grads.astype(float), aweights=weights, ddof=0), rel=1e-2
+    )
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        aj.sgd(0.01, 0.9, penalty=NET),
+        aj.sgd(0.01, lambda count: 0.9 + 0 * count, True, penalty=NET),
+        aj.rmsprop(1e-3, eps=0.1, momentum=0.9, penalty=NET),
+        aj.adam(0.01, eps=0.1, nesterov=True, penalty=NET),
+        aj.dual_averaging(optax.warmup_cosine_decay_schedule(0.0, 3.0, 50, 2500), penalty=NET),
+    ],
+)
+def test_momentum_and_schedules_do_not_change_the_problem_solved(tx):
+    x, _ = train(tx, jnp.zeros(2), 3000, lambda x: jnp.sum((x - jnp.array([1.0, 0.01])) ** 2) / 2)
+    np.testing.assert_allclose(x, [0.95 / 1.02, 0], atol=1e-3)

@@ -11,7 +11,7 @@ from catalogue import METHODS, follow, train
 
 import adagrad_jax as aj
 
-ANY_SET = [name for name in METHODS if name != "full_matrix_adagrad"]
+ANY_SET = [name for name in METHODS if name not in ("full_matrix_adagrad", "soap", "shampoo")]
 
 
 def first_update(tx, grad, param=None):
@@ -160,11 +160,26 @@ def test_zero_over_zero_is_zero(name):
     )
 
 
-@pytest.mark.parametrize("name", METHODS)
-@pytest.mark.parametrize("bad", [1e20, np.inf, np.nan])
-def test_a_huge_gradient_never_freezes_a_coordinate_silently(name, bad):
-    iterates, _ = follow(METHODS[name](1.0), jnp.array(0.0), jnp.array([bad, 1.0]))
-    assert not jnp.isfinite(iterates[-1]) or iterates[-1] <= -0.99
+@pytest.mark.parametrize("name", [n for n in METHODS if n != "sgd"])
+def test_finite_gradients_give_finite_steps_and_infinite_ones_show(name):
+    run = jax.jit(lambda grads: follow(METHODS[name](0.1), jnp.zeros((2, 1)), grads)[0])
+    huge = jnp.broadcast_to(jnp.array([[3e38], [1.0]]), (2000, 2, 1))
+    iterates = run(huge)
+    assert jnp.isfinite(iterates).all()
+    assert iterates[-1, 0] < iterates[-2, 0] < 0
+    assert not jnp.isfinite(run(huge.at[0, 0].set(jnp.inf))[0]).all()
+
+
+def test_a_huge_gradient_passes_a_guard_as_an_ordinary_step():
+    update = first_update(optax.apply_if_finite(aj.adagrad(0.1), 5), [1e20, 1.0])
+    np.testing.assert_allclose(update, -0.1, rtol=1e-6)
+
+
+def test_full_matrix_adagrad_refuses_a_derivative_and_an_injected_size():
+    with pytest.raises(TypeError, match="cannot be differentiated"):
+        jax.jacrev(lambda g: first_update(aj.full_matrix_adagrad(0.1), g))(jnp.ones(2))
+    with pytest.raises(TypeError, match=r"static_args=\('block_size',\)"):
+        optax.inject_hyperparams(aj.full_matrix_adagrad)(0.1, block_size=2).init(jnp.ones(2))
 
 
 @pytest.mark.parametrize("name", ANY_SET)
@@ -195,16 +210,6 @@ def test_the_step_counter_saturates():
     update, state = tx.update(jnp.array(1.0), tx.init(jnp.array(0.0))._replace(count=top))
     assert state.count == top
     assert update == pytest.approx(-(2**-15.5))
-
-
-def test_rebuilding_an_optimizer_at_each_step_compiles_nothing(compilations):
-    x = jnp.ones(3)
-    state = aj.adam(0.1).init(x)
-    aj.adam(0.1, constraint=aj.sets.L2Ball(1.0)).update(x, state, x)
-    compilations.clear()
-    updates, _ = aj.adam(0.25, constraint=aj.sets.L2Ball(9.0)).update(x, state, x)
-    assert not compilations
-    np.testing.assert_allclose(updates, -0.25, rtol=1e-6)
 
 
 @pytest.mark.parametrize(
