@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from adagrad_jax._numerics import real_like, scalar_dtype
 from adagrad_jax._trees import (
@@ -41,6 +42,13 @@ class _Leaf(NamedTuple):
 
     def needed_sums(self) -> list[int]:
         return clocks.needed_sums(self.forces.decays, self.forces.penalty is not None)
+
+
+class _Span(NamedTuple):
+    """Missed steps as one proximal step: the point that it starts from, and its length."""
+
+    point: Array
+    length: ArrayLike
 
 
 class Backlog:
@@ -127,54 +135,44 @@ class Backlog:
         if rule.locate is not None:
             then = dataclasses.replace(self._then, learning_rate=self._latest[0])
             proposal = rule.locate(self.inner, then)
-        else:
-            # At a step size of 1, this gives the metric and the penalty's share of each step.
+        else:  # at a step size of 1, this gives the metric and the penalty's share of each step
             then, zeros = self._then, jax.tree.map(jnp.zeros_like, self._grads)
             proposal, _ = rule.propose(zeros, self.inner, then)
         metric = proposal.metric or Metric()
         size = then.learning_rate if proposal.penalty_step is None else proposal.penalty_step
         xs, weights, moves = nodes_at_leaves(start, start, metric.weights, proposal.move)
-        leaves = [self._if_exact(*pair) for pair in zip(self._leaves, weights, strict=True)]
-        ys = [leaf and x for leaf, x in zip(leaves, xs, strict=True)]
-
-        def prox(ys: list[Any], sizes: list[Any]) -> list[Any]:
-            ys, sizes = map(structure_of(start).unflatten, (ys, sizes))
-            return nodes_at_leaves(start, self.step.regulariser.prox(ys, metric, sizes))[0]
-
+        late = {
+            i: leaf
+            for i, leaf in enumerate(self._leaves)
+            if leaf is not None and self._has_closed_form(leaf, weights[i])
+        }
         if rule.locate is not None:
-            ys = [leaf and y + move for leaf, y, move in zip(leaves, ys, moves, strict=True)]
-            ys = prox(ys, [size] * len(ys))
+            ys = self._prox({i: _Span(xs[i] + moves[i], size) for i in late}, metric)
         else:
-            # The first step alone can meet a row outside its set, and it precedes the clock's sums.
-            split = self.step.regulariser.has_sets or self._clock is not None
-            for early in (True, False) if split else (False,):
-                spans = [
-                    (None, None, None)
-                    if leaf is None
-                    else self._shrunk(leaf, y, b, size, early, split)
-                    for leaf, y, b in zip(leaves, ys, weights, strict=True)
-                ]
-                proxed = prox([span[0] for span in spans], [span[1] for span in spans])
-                ys = [
-                    None if y is None else jnp.where(span[2] > 0, new, y)
-                    for y, new, span in zip(ys, proxed, spans, strict=True)
-                ]
-
-        def settled(leaf: _Leaf | None, x: Array, y: Array) -> Array:
-            if leaf is None:
-                return x
+            ys = {i: xs[i] for i in late}
+            # The first step alone can meet a row outside its set, and it precedes a clock's sums.
+            for early in (True, False) if self._splits() else (False,):
+                spans = {i: self._span(late[i], y, weights[i], size, early) for i, y in ys.items()}
+                moved = self._prox(spans, metric)
+                ys = {i: jnp.where(self._count(late[i], early) > 0, moved[i], ys[i]) for i in ys}
+        for i, leaf in late.items():
             steps = self._steps(leaf)
-            return jnp.where(steps == 0, x, jnp.where(steps > 0, y, jnp.nan))
+            xs[i] = jnp.where(steps == 0, xs[i], jnp.where(steps > 0, ys[i], jnp.nan))
+        return structure_of(start).unflatten(xs)
 
-        return structure_of(start).unflatten(map(settled, leaves, xs, ys))
+    def _prox(self, spans: dict[int, _Span], metric: Metric) -> dict[int, Array]:
+        structure = structure_of(self._grads)
+        pairs = [spans.get(i, (None, None)) for i in range(structure.num_leaves)]
+        points, lengths = (structure.unflatten(pair[k] for pair in pairs) for k in range(2))
+        results = structure.flatten_up_to(self.step.regulariser.prox(points, metric, lengths))
+        return {i: results[i] for i in spans}
 
-    def _if_exact(self, leaf: _Leaf | None, weights: Array | None) -> _Leaf | None:
-        """The leaf, if it can be behind and has a closed form."""
-        step = self.step
-        if leaf is None or not leaf.rows.shape or not (any(leaf.forces) or step.rule.locate):
-            return None
-        if not leaf.forces.separate_rows(len(leaf.rows.shape)):
-            return None
+    def _has_closed_form(self, leaf: _Leaf, weights: Array | None) -> bool:
+        """Whether the leaf moves while idle, in a way that can be made good."""
+        step, ndim = self.step, len(leaf.rows.shape)
+        moves = any(leaf.forces) or step.rule.locate is not None
+        if not (ndim and moves and leaf.forces.separate_rows(ndim)):
+            return False
         scheduled = callable(step.learning_rate) or callable(step.weight_decay)
         # State that is there with no parameters, such as one sum for the whole tree, is shared.
         shared = leaf.forces.penalty and jax.tree.leaves(jax.eval_shape(lambda: step.rule.init(())))
@@ -185,35 +183,37 @@ class Backlog:
             scheduled=scheduled or self._touched.scheduled,
             metric_changes=step.rule.idle_rows != "pause" and bool(self._rates or shared),
         )
-        if reason is None:
-            return leaf
-        self._refuse(leaf, reason)
-        return None
+        if reason is not None:
+            self._refuse(leaf, reason)
+        return reason is None
 
-    def _shrunk(
-        self, leaf: _Leaf, x: Array, weights: Any, gain: Any, early: bool, split: bool
-    ) -> tuple[Array, Array, Array]:
-        """For the early or the later steps: `x` decayed, its proximal step, and their number."""
-        stamps, count, last = self._stamps.get(leaf.path), self._touched.count, leaf.rows.last
-        pace, origin = self._latest, jnp.int32(split)
-        if self._clock is not None and stamps is not None:
-            pace, origin = self._clock.first, clocks.origin(self._clock)
-        origin = jnp.minimum(origin, count)
-        steps = leaf.by_row(
-            jnp.maximum(origin - last if early else count - jnp.maximum(last, origin), 0)
-        )
-        rate, decay = real_like(pace[0], x), real_like(pace[1], x)
-        gain, log_kept = real_like(gain, x), clocks.log_kept(rate * decay * leaf.forces.decays)
-        if isinstance(leaf.forces.penalty, ElasticNet) and leaf.forces.has_ridge() and not early:
+    def _splits(self) -> bool:
+        return self.step.regulariser.has_sets or self._clock is not None
+
+    def _count(self, leaf: _Leaf, early: bool) -> Array:
+        """The steps that each row missed, up to or after the one where the two spans meet."""
+        count, last, meeting = self._touched.count, leaf.rows.last, jnp.int32(self._splits())
+        if self._clock is not None and self._stamps.get(leaf.path) is not None:
+            meeting = clocks.origin(self._clock)
+        meeting = jnp.minimum(meeting, count)
+        steps = meeting - last if early else count - jnp.maximum(last, meeting)
+        return leaf.by_row(jnp.maximum(steps, 0))
+
+    def _span(self, leaf: _Leaf, x: Array, weights: Any, gain: ArrayLike, early: bool) -> _Span:
+        """The early or the later steps that a leaf missed, as one."""
+        clock, stamps, penalty = self._clock, self._stamps.get(leaf.path), leaf.forces.penalty
+        pace = self._latest if clock is None or stamps is None else clock.first
+        rate, decay = real_like(pace[0], x), real_like(pace[1] if leaf.forces.decays else 0, x)
+        steps, log_kept = self._count(leaf, early), clocks.log_kept(rate * decay)
+        gain = real_like(gain, x)
+        if isinstance(penalty, ElasticNet) and leaf.forces.has_ridge() and not early:
             weights = 1.0 if weights is None else weights
-            x = repeat_elastic_net(leaf.forces.penalty, x, weights, steps, log_kept, rate * gain)
-            return x, jnp.zeros_like(steps), steps
-        if self._clock is not None and stamps is not None and not early:
-            missed = clocks.since_stamp(self._clock, stamps, leaf.needed_sums())
-            missed = clocks.Missed(*map(leaf.by_row, missed))
+            return _Span(repeat_elastic_net(penalty, x, weights, steps, log_kept, rate * gain), 0.0)
+        if clock is None or stamps is None or early:
+            kept, length = clocks.repeated(steps, log_kept, rate)
         else:
-            missed = clocks.repeated(steps, log_kept, rate)
-        return x * jnp.exp(missed.log_kept).astype(x.dtype), missed.length * gain, steps
+            kept, length = map(leaf.by_row, clocks.since_stamp(clock, stamps, leaf.needed_sums()))
+        return _Span(x * jnp.exp(kept).astype(x.dtype), length * gain)
 
     def reply(self, after: Step | None) -> TouchedRows:
         """The message to return once the rows are up to date, and have taken the step `after`."""

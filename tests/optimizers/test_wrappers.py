@@ -32,7 +32,7 @@ def test_extra_arguments_are_accepted_in_a_chain(tx):
     assert_close(optax.apply_updates(start(), updates), after(tx, 1))
 
 
-def test_partition_and_masked_update_their_own_leaves(tx):
+def test_a_partition_updates_its_own_leaves(tx):
     params = {"own": start(), "other": jnp.ones(2)}
     labels = {"own": "ours", "other": "frozen"}
     partition = optax.partition({"ours": tx, "frozen": optax.set_to_zero()}, labels)
