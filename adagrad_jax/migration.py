@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from adagrad_jax._trees import Path, PyTree, by_path
+from adagrad_jax._trees import Path, PyTree, by_path, flatten
 
 
 def migrate(stored: Any, like: PyTree) -> PyTree:
@@ -48,12 +48,12 @@ def _restore(stored: Any, like: PyTree, path: Path) -> PyTree:
     if not isinstance(stored, Mapping):
         raise _mismatch(path, "it holds an array or nothing, where `like` has a container")
     stored = {str(key): value for key, value in stored.items()}
-    if hasattr(like, "upgrade") and isinstance(like, tuple):
-        stored = like.upgrade(stored, like)
+    if isinstance(like, tuple) and (upgrade := getattr(like, "upgrade", None)):
+        stored = upgrade(stored, like)
     for name in sorted(stored.keys() - set(names)):
         if jax.tree.leaves(stored[name]):
             raise _mismatch((*path, name), "`like` has no place for it")
-    structure = jax.tree.structure(like, lambda node: node is not like)
+    _, structure = flatten(like, lambda node: node is not like)
     pairs = zip(names, children.values(), strict=True)
     return structure.unflatten(_restore(stored.get(n), child, (*path, n)) for n, child in pairs)
 

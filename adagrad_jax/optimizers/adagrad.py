@@ -75,7 +75,7 @@ def rowwise_adagrad(
         B[row] = sqrt(sum of mean(g[row]^2)) + eps
         x = project(x - a g / B, metric=B)
 
-    [Mudigere et al., 2021](https://arxiv.org/abs/2104.05158) train recommenders with it.
+    It is [FBGEMM](https://github.com/pytorch/FBGEMM)'s `EXACT_ROWWISE_ADAGRAD`.
 
     Args:
         learning_rate: The step size a, or a schedule.

@@ -145,7 +145,7 @@ def amsgrad(
     weight_decay: ScalarOrSchedule | None = None,
     weight_decay_mask: MaskOrFunction = None,
 ) -> Transformation:
-    """AMSGrad ([Reddi, Kale and Kumar, 2018](https://arxiv.org/abs/1904.09237)).
+    """AMSGrad ([Reddi, Kale and Kumar, 2018](https://openreview.net/forum?id=ryQu7f-RZ)).
 
         B = sqrt((largest v so far) / (1 - prod(b2)) + eps_root) + eps
 
@@ -193,7 +193,7 @@ def adamnc(
     weight_decay: ScalarOrSchedule | None = None,
     weight_decay_mask: MaskOrFunction = None,
 ) -> Transformation:
-    """AdamNC ([Reddi, Kale and Kumar, 2018](https://arxiv.org/abs/1904.09237)).
+    """AdamNC ([Reddi, Kale and Kumar, 2018](https://openreview.net/forum?id=ryQu7f-RZ)).
 
         m = b1 * m + (1 - b1) * g
         B = sqrt(mean of all g^2) + eps

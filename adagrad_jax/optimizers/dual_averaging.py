@@ -128,7 +128,8 @@ _aim = stateful(_aim_leaf, outputs=2, inputs=3)
 
 def _propose(eps: ArrayLike, grads: PyTree, state: State, now: Context) -> tuple[Proposal, State]:
     def add(sums: DualAveragingState, weight: ArrayLike) -> DualAveragingState:
-        return DualAveragingState(*_add(squarable(grads), sums[:2], weight)[1:], sums.start)
+        _, squares, total = _add(squarable(grads), sums[:2], weight)
+        return DualAveragingState(squares, total, sums.start)
 
     if isinstance(state, WeightedState):
         rate = real_like(now.learning_rate, state.peak)

@@ -27,7 +27,7 @@ def sgd(
         x = project(x - a (g + momentum * m))    # Nesterov
 
     This is the momentum buffer of Optax and PyTorch, after
-    [Sutskever et al., 2013](https://proceedings.mlr.press/v28/sutskever13.html). It equals Polyak's
+    [Sutskever et al., 2013](https://proceedings.mlr.press/v28/sutskever13.pdf). It equals Polyak's
     heavy ball at a constant step with no set. A penalty's step has the length `a / (1 - momentum)`,
     the weight that the buffer gives to gradients.
 

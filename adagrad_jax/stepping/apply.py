@@ -18,7 +18,7 @@ from adagrad_jax._numerics import (
 from adagrad_jax._trees import PyTree, nodes_at_leaves, structure_of
 from adagrad_jax.stepping._rounding import update_to_reach
 from adagrad_jax.stepping.leafwise import check_shapes, gradient_leaves, increment
-from adagrad_jax.stepping.rule import Context, Proposal, Step, StepState
+from adagrad_jax.stepping.rule import Proposal, Step, StepState
 
 
 def take_step(
@@ -69,7 +69,7 @@ def step_from(
     point_moved: bool = False,
 ) -> tuple[PyTree, StepState]:
     """Steps from `point`, which with `point_moved` is no longer where `params` is."""
-    now = Context(step.learning_rate, state.count, point, params, step.regulariser, extra_args)
+    now = step.context(state.count, point, params, extra_args)
     proposal, inner = step.rule.propose(grads, state.inner, now)
     if step.weight_decay is not None:
         proposal = proposal._replace(move=_decayed(step, proposal.move, point, params))

@@ -9,6 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from adagrad_jax._numerics import real_like, scalar_dtype
+from adagrad_jax._sharding import placed_like
 from adagrad_jax._trees import (
     Path,
     PyTree,
@@ -228,6 +229,6 @@ class Backlog:
                 if leaf is not None and (old := stamps.get(leaf.path)) is not None:
                     now = jnp.broadcast_to(clocks.stamp(clock, leaf.needed_sums()), old.shape)
                     # Depending on the read keeps it first; otherwise XLA copies the stamps.
-                    stamps[leaf.path] = jnp.where(jnp.isnan(old), old, now)
+                    stamps[leaf.path] = jnp.where(jnp.isnan(old), old, placed_like(now, old))
             clock = clock._replace(stamps=structure_of(clock.stamps).unflatten(stamps.values()))
         return dataclasses.replace(self._touched, clock=clock, delivered=jnp.array(True))

@@ -22,9 +22,7 @@ from jax import Array
 
 from adagrad_jax._trees import Path, PyTree, map_nodes, nodes_of_type, replace_nodes
 
-
-def _static(**options: Any) -> Any:
-    return dataclasses.field(metadata={"static": True}, **options)
+_STATIC = {"static": True}
 
 
 @jax.tree_util.register_static
@@ -43,7 +41,7 @@ class Inquiry:
 class Rehearsal:
     """Asks for the rule's move. A leaf that the step would change further gets its token added."""
 
-    paths: tuple[Path, ...] = _static()
+    paths: tuple[Path, ...] = dataclasses.field(metadata=_STATIC)
     tokens: list[Array]
 
 
@@ -58,7 +56,7 @@ class Rows:
         last: For each of them, the number of steps taken when it was last up to date.
     """
 
-    shape: tuple[int, ...] = _static()
+    shape: tuple[int, ...] = dataclasses.field(metadata=_STATIC)
     ids: Array | None
     last: Array
 
@@ -97,12 +95,12 @@ class TouchedRows:
         scheduled: Whether `optax.inject_hyperparams` computes a hyperparameter from a schedule.
     """
 
-    paths: tuple[Path, ...] = _static()
+    paths: tuple[Path, ...] = dataclasses.field(metadata=_STATIC)
     rows: list[Rows]
     count: Array
     clock: Clock | None
     delivered: Array
-    scheduled: bool = _static(default=False)
+    scheduled: bool = dataclasses.field(default=False, metadata=_STATIC)
 
 
 @jax.tree_util.register_dataclass

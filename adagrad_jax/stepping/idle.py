@@ -18,7 +18,7 @@ from adagrad_jax.stepping.apply import prepare, round_into_updates, step_from
 from adagrad_jax.stepping.backlog import Backlog
 from adagrad_jax.stepping.channel import CatchUp, Rehearsal, TouchedRows
 from adagrad_jax.stepping.missed import forces_on
-from adagrad_jax.stepping.rule import Context, Step, StepState
+from adagrad_jax.stepping.rule import Step, StepState
 from adagrad_jax.stepping.timing import Forgetful
 
 
@@ -76,8 +76,7 @@ def rehearse(
     if rule.idle_rows != "move" and rule.locate is None:
         fading = () if rule.idle_rows == "pause" else Forgetful
         blank = map_nodes(lambda node: jax.tree.map(jnp.zeros_like, node), inner, fading)
-        rate = step.at(state.count, params).learning_rate
-        now = Context(rate, state.count, point, params, step.regulariser, extra_args)
+        now = step.context(state.count, point, params, extra_args)
         (move, *_), inner = rule.propose(grads, blank, now)
         inner = replace_nodes(inner, fading, nodes_of_type(state.inner, fading))
     tokens = dict(zip(message.paths, message.tokens, strict=True))

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -86,7 +85,7 @@ def obstacle(
             "this method's metric changes while a row is idle, and the penalty's effect with it. "
             "Use `adagrad`, `rowwise_adagrad` or `ftrl`"
         )
-    if penalty.is_a(GroupLasso) and any(size > 1 for size in np.shape(weights)[1:]):
+    if penalty.is_a(GroupLasso) and any(size > 1 for size in getattr(weights, "shape", ())[1:]):
         return "GroupLasso needs one metric for a whole row. Use `rowwise_adagrad` or `ftrl`"
     return None
 

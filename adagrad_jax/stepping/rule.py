@@ -44,7 +44,7 @@ class Context:
         extra_args: The further keywords that `update` was given.
     """
 
-    learning_rate: ArrayLike
+    learning_rate: float | Array
     count: Array | None
     point: PyTree
     params: PyTree
@@ -128,6 +128,13 @@ class Step:
         """This step with its schedules and its mask evaluated."""
         rate, decay = (current(h, count) for h in (self.learning_rate, self.weight_decay))
         return Step(self.rule, self.regulariser, rate, decay, self._mask_of(params))
+
+    def context(
+        self, count: Array | None, point: PyTree, params: PyTree, extra_args: dict[str, Any]
+    ) -> Context:
+        """What the rule is told."""
+        rate = current(self.learning_rate, count)
+        return Context(rate, count, point, params, self.regulariser, extra_args)
 
     def _mask_of(self, params: PyTree) -> Mask:
         return Mask.of(self.mask(params)) if callable(self.mask) else self.mask
