@@ -113,7 +113,8 @@ class CappedSimplex(ConvexSet):
 
     def _diameters(self, like: Leaves, total: Array, cap: Leaves) -> tuple[Array, Array]:
         highs = [
-            c + jnp.zeros_like(x) for c, x in zip(_reachable(like, total, cap), like, strict=True)
+            jnp.minimum(c, total) + jnp.zeros_like(x)
+            for c, x in zip(_reachable(like, total, cap), like, strict=True)
         ]
         if jax.tree_util.all_leaves([self.cap]) and not np.ndim(self.cap):
             # No point is farther from a vertex than its reverse.
@@ -128,10 +129,10 @@ class CappedSimplex(ConvexSet):
 
 
 def _reachable(like: Leaves, total: Array, cap: Leaves) -> Leaves:
-    """The caps, lowered to the total so that they are finite; NaN if the set is empty."""
+    """The caps, finite but still out of reach where they were; NaN if the set is empty."""
     room = _vectors.total(
         jnp.sum(c) * float(x.size // c.size) for c, x in zip(cap, like, strict=True)
     )
     rounding = max(2 * _CAP_ROUNDING, 32 * float(jnp.finfo(total.dtype).eps))
     valid = (total >= 0) & (total <= room * (1 + rounding)) & everywhere(c >= 0 for c in cap)
-    return [jnp.where(valid, jnp.where(c > total, total, c), jnp.nan) for c in cap]
+    return [jnp.where(valid, jnp.where(c > 2 * total, 2 * total, c), jnp.nan) for c in cap]

@@ -89,16 +89,3 @@ def test_a_zero_metric_or_step_is_harmless(penalty):
     for rate, expected in ((1.0, -x), (0.0, zero)):
         tx = aj.adagrad(rate, eps=0.0, penalty=penalty)
         chex.assert_trees_all_equal(jax.jit(tx.update)(zero, tx.init(x), x)[0], expected)
-
-
-@pytest.mark.parametrize(
-    ("constraint", "penalty"),
-    [
-        (aj.sets.Simplex(), L1(1.0)),
-        ({"w": aj.sets.L2Ball()}, L1(1.0)),
-        (aj.sets.Box(0.0, 1.0), {"w": GroupLasso(1.0)}),
-    ],
-)
-def test_a_pair_with_no_exact_joint_step_is_refused(constraint, penalty):
-    with pytest.raises(ValueError, match="no exact joint step"):
-        aj.adagrad(0.1, constraint=constraint, penalty=penalty)

@@ -14,6 +14,7 @@ import pytest
 from jax.test_util import check_grads
 
 from adagrad_jax import sets
+from adagrad_jax._precision import enable_x64
 
 N = 12
 _rng = np.random.default_rng(0)
@@ -72,7 +73,7 @@ def test_float32_projection_matches_float64(name, decades):
         y = rng.normal(size=N).astype(np.float32)
         b = (10 ** rng.uniform(-decades, decades, N)).astype(np.float32)
         x = CASES[name][0].project(y, b)
-        with jax.enable_x64():
+        with enable_x64():
             exact = np.asarray(CASES[name][0].project(y.astype(float), b.astype(float)))
         assert x.dtype == jnp.float32
         np.testing.assert_allclose(x, exact, atol=3e-5 * max(1, np.abs(exact).max()))
@@ -86,7 +87,7 @@ metrics = hnp.arrays(float, N, elements=st.floats(-6, 6)).map(lambda e: 10**e)
 @hypothesis.given(y=points, b=metrics, other=points)
 def test_projection_is_feasible_idempotent_and_optimal(name, y, b, other):
     the_set = CASES[name][0]
-    with jax.enable_x64():
+    with enable_x64():
         x = np.asarray(the_set.project(y, b))
         again, z = np.asarray(the_set.project(x, b)), np.asarray(the_set.project(other))
     scale = max(1, np.abs(x).max())
@@ -278,6 +279,8 @@ def test_a_large_offset_does_not_blur_the_winner():
     ("radius", "point", "dtype", "expected"),
     [
         (1.0, [1e20, 1e20], "float32", [0.5**0.5, 0.5**0.5]),
+        (1.0, [3e38, -3e38], "float32", [0.5**0.5, -(0.5**0.5)]),
+        (2e38, [3e38, 3e38], "float32", [2**0.5 * 1e38, 2**0.5 * 1e38]),
         (1.0, [300, 400], "float16", [0.6, 0.8]),
         (1e-30, [3e-30, 4e-30], "float32", [6e-31, 8e-31]),
     ],
