@@ -29,7 +29,8 @@ def check_entries(
 ) -> None:
     """Raises unless `value` holds real numbers for which `allowed` is true. Traced ones pass."""
     for leaf in jax.tree.leaves(value):
-        if not isinstance(leaf, numbers.Real | np.ndarray | Array) or np.iscomplexobj(leaf):
+        numeric = isinstance(leaf, numbers.Real | np.ndarray | Array)
+        if not numeric or np.iscomplexobj(leaf):
             raise TypeError(f"`{name}` is {leaf!r}; pass real numbers.")
         if is_concrete(leaf):
             entries = np.asarray(leaf, float)

@@ -6,8 +6,7 @@ may be sharded is concatenated or sorted, so it stays where it is.
 
 import functools
 import itertools
-import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -22,19 +21,28 @@ METRIC_FLOOR = 1e-12
 _SMALL_LEAF = 2**16
 
 
+def _reduce(reduction: Callable[[Array], Array], leaves: Iterable[Array]) -> Array:
+    parts = [reduction(leaf) for leaf in leaves]
+    if len(parts) == 1:
+        return parts[0]
+    # XLA would make a chain of scalar operations of this, and copy the chain into the kernel of
+    # every leaf that reads the result: compilation would be quadratic in the leaves.
+    return reduction(jax.lax.optimization_barrier(jnp.stack(parts)))
+
+
 def total(leaves: Iterable[Array]) -> Array:
     """The sum of all entries."""
-    return functools.reduce(operator.add, (jnp.sum(leaf) for leaf in leaves))
+    return _reduce(jnp.sum, leaves)
 
 
 def largest(leaves: Iterable[Array]) -> Array:
     """The largest entry."""
-    return functools.reduce(jnp.maximum, (jnp.max(leaf, initial=-jnp.inf) for leaf in leaves))
+    return _reduce(functools.partial(jnp.max, initial=-jnp.inf), leaves)
 
 
 def everywhere(leaves: Iterable[Array]) -> Array:
     """Whether all entries are true."""
-    return functools.reduce(operator.and_, (jnp.all(leaf) for leaf in leaves))
+    return _reduce(jnp.all, leaves)
 
 
 def dot(first: Iterable[Array], second: Iterable[Array]) -> Array:
@@ -44,7 +52,10 @@ def dot(first: Iterable[Array], second: Iterable[Array]) -> Array:
 
 def magnitude(leaves: Leaves) -> Array:
     """A constant to divide by, after which no square of an entry that matters leaves the range."""
-    info, top = jnp.finfo(leaves[0].dtype), largest(map(jnp.abs, jax.lax.stop_gradient(leaves)))
+    info, top = (
+        jnp.finfo(leaves[0].dtype),
+        largest(map(jnp.abs, packed(jax.lax.stop_gradient(leaves)))),
+    )
     return jnp.clip(top, info.tiny / info.eps, info.eps / info.tiny)
 
 
@@ -56,7 +67,7 @@ def norm(leaves: Leaves) -> Array:
 
 def normalise(metric: Leaves) -> Leaves:
     """Scales a metric into [`METRIC_FLOOR`, 1]. An all-zero metric becomes uniform."""
-    top = jax.lax.stop_gradient(largest(metric))
+    top = jax.lax.stop_gradient(largest(packed(metric)))
     # The reciprocal of a number near the largest float would be flushed to zero.
     scale = jnp.where(top > 0, 1 / jnp.minimum(top, 1 / jnp.finfo(top.dtype).tiny), 0)
     floor = jnp.where(top > 0, METRIC_FLOOR, 1).astype(top.dtype)
@@ -73,6 +84,25 @@ def concatenate(leaves: Leaves) -> Array:
     return jnp.concatenate([replicated(leaf).ravel() for leaf in leaves])
 
 
+def packed(leaves: Leaves, like: Leaves | None = None) -> Leaves:
+    """The entries of `leaves`, broadcast to `like`, with the small leaves joined into one.
+
+    In a search each leaf costs a compiled kernel for every reduction, and a launch at every pass.
+    A traced array does not always show its sharding, so this is done only with one device.
+    """
+    like = like or leaves
+    alone = jax.device_count() == 1 and all(jax.typeof(x).sharding.mesh.empty for x in like)
+    small = {i: x.shape for i, x in enumerate(like) if alone and x.size <= _SMALL_LEAF}
+    if len(small) < 2:
+        return leaves
+    joined = concatenate([jnp.broadcast_to(leaves[i], shape) for i, shape in small.items()])
+    # Without the barrier XLA splits a reduction up again, into the chain that `_reduce` avoids.
+    return [
+        *(leaf for i, leaf in enumerate(leaves) if i not in small),
+        jax.lax.optimization_barrier(joined),
+    ]
+
+
 def cut(flat: Any, like: Leaves) -> Leaves:
     """Cuts the last axis of `flat` into pieces with the shapes of `like`."""
     flat = jnp.asarray(flat, like[0].dtype)
@@ -81,29 +111,3 @@ def cut(flat: Any, like: Leaves) -> Leaves:
         flat[..., end - leaf.size : end].reshape(flat.shape[:-1] + leaf.shape)
         for leaf, end in zip(like, ends, strict=True)
     ]
-
-
-class Packing:
-    """Joins the small leaves of a vector into one, where no leaf can be sharded.
-
-    Each leaf costs a compiled kernel for every reduction, and a launch at every pass of a loop.
-    """
-
-    def __init__(self, like: Leaves) -> None:
-        alone = jax.device_count() == 1 and all(jax.typeof(x).sharding.mesh.empty for x in like)
-        small = {i: x for i, x in enumerate(like) if alone and x.size <= _SMALL_LEAF}
-        self._small = small if len(small) > 1 else {}
-
-    def join(self, leaves: Leaves) -> Leaves:
-        """The large leaves, then the small ones as one. Each broadcasts to its own in `like`."""
-        small = [jnp.broadcast_to(leaves[i], x.shape) for i, x in self._small.items()]
-        large = [leaf for i, leaf in enumerate(leaves) if i not in self._small]
-        return [*large, concatenate(small)] if small else large
-
-    def split(self, packed: Leaves) -> Leaves:
-        """The inverse of `join`."""
-        if not self._small:
-            return packed
-        large, small = iter(packed[:-1]), iter(cut(packed[-1], list(self._small.values())))
-        count = len(packed) - 1 + len(self._small)
-        return [next(small if i in self._small else large) for i in range(count)]

@@ -4,10 +4,19 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-import jax
 import numpy as np
 
-from adagrad_jax._trees import Path, PyTree, by_path, covers, describe, overlap, split, structure_of
+from adagrad_jax._trees import (
+    Path,
+    PyTree,
+    by_path,
+    covers,
+    describe,
+    flatten,
+    overlap,
+    split,
+    structure_of,
+)
 
 T = TypeVar("T")
 
@@ -107,7 +116,7 @@ def merged(
 
 
 def _same(first: object, second: object) -> bool:
-    (these, structure), (those, other) = jax.tree.flatten(first), jax.tree.flatten(second)
+    (these, structure), (those, other) = flatten(first), flatten(second)
     return structure == other and all(
         x is y or (isinstance(x, float | int) and type(x) is type(y) and x == y)
         for x, y in zip(these, those, strict=True)

@@ -231,7 +231,8 @@ class Regulariser:
                 )
             return entry.at_rows(ids, shape, *([within] if isinstance(entry, ConvexSet) else []))
 
-        return self._of(*(_scopes.at_rows(e, rows, gather) for e in (self._sets, self._penalties)))
+        sets = _scopes.at_rows(self._sets, rows, gather)
+        return self._of(sets, _scopes.at_rows(self._penalties, rows, gather))
 
 
 def _run(function: Callable[..., T], *args: Any) -> T:

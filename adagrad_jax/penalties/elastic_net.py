@@ -84,16 +84,8 @@ class ElasticNet(Penalty):
         l1, l2 = self.strengths(x)
         return jnp.sum(jnp.abs(x) * (l1 + l2 / 2 * jnp.abs(x)))
 
-    def prox_leaf(self, y: Array, metric: Array, step_size: Array, repeats: Any = None) -> Array:
+    def prox_leaf(self, y: Array, metric: Array, step_size: Array) -> Array:
         """Soft-thresholds and shrinks `y`."""
-        if repeats is not None:  # OLD
-            metric = positive(ranked_like(metric, y))
-            cut, rate = (divide(ranked_like(step_size * k, y), metric) for k in (self.l1, self.l2))
-            repeats = repeats.astype(rate.dtype)
-            exponent = -repeats * jnp.log1p(rate)
-            series = jnp.where(rate > 0, divide(-jnp.expm1(exponent), rate), repeats)
-            size = jnp.exp(exponent) * jnp.abs(y) - cut * series
-            return jnp.sign(y) * jnp.maximum(size, 0).astype(y.dtype)
         return _shrink(y, metric, step_size, *self._fitted(y.shape).values())
 
     def conjugate_leaf(self, direction: Array) -> Array:

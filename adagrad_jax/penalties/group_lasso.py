@@ -36,7 +36,7 @@ class _Groups(NamedTuple):
 
     axes: tuple[int, ...]
     labels: Array | None
-    count: int
+    label_count: int
 
     def _reduce(
         self, x: Array, whole: Callable[..., Array], by_label: Callable[..., Array]
@@ -48,7 +48,7 @@ class _Groups(NamedTuple):
         labels = jnp.moveaxis(self.labels, self.axes, front)
         labels = jnp.broadcast_to(labels, moved.shape[: len(front)] + labels.shape[len(front) :])
         labels = labels.ravel()
-        reduced = by_label(moved.reshape(len(labels), -1), labels, self.count)[labels]
+        reduced = by_label(moved.reshape(len(labels), -1), labels, self.label_count)[labels]
         return placed_like(jnp.moveaxis(reduced.reshape(moved.shape), front, self.axes), x)
 
     def sum(self, x: Array) -> Array:
@@ -135,12 +135,12 @@ class GroupLasso(Penalty):
         repeats = 1 if groups.labels is None else groups.sum(jnp.ones_like(norms))
         return jnp.sum(ranked_like(strength, x) * norms / repeats)
 
-    def prox_leaf(self, y: Array, metric: Array, step_size: Array, repeats: Any = None) -> Array:
+    def prox_leaf(self, y: Array, metric: Array, step_size: Array) -> Array:
         """Shrinks each group, whose entries must share their step size."""
         groups, strength = self._fitted(y.shape)
-        if repeats is not None:  # OLD
-            step_size = step_size * repeats.astype(jnp.finfo(y.dtype).dtype)
-        return _shrink(groups.axes, groups.count, groups.labels, y, metric, step_size, strength)
+        return _shrink(
+            groups.axes, groups.label_count, groups.labels, y, metric, step_size, strength
+        )
 
     def conjugate_leaf(self, direction: Array) -> Array:
         """Zero if no group of `direction` is longer than its strength, and otherwise infinite."""

@@ -28,7 +28,7 @@ class Tolerance(NamedTuple):
     """How far a point may be from a set."""
 
     given: float | None
-    relative: float
+    relative: Array | float
     """The tolerance given, or else one that allows for rounding."""
     spacing: float
     """The relative spacing of the numbers that the point is stored in."""
@@ -60,7 +60,7 @@ def _each_vector(
     entrywise, per_vector = ({}, {}) if own else the_set._arguments(point, the_set.axis)
     operands = Operands(leaves, entrywise | more, per_vector)
     if the_set.axis is None and (own or the_set._ties_entries):
-        return [whole(function, operands, pack=not (own or the_set._reads_order))]
+        return [whole(function, operands)]
     return [along(the_set.axis, function, operands.of_leaf(i)) for i in range(len(leaves))]
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from adagrad_jax._arguments import Axis, resolve_axes
-from adagrad_jax._vectors import Leaves, Packing
+from adagrad_jax._vectors import Leaves
 
 
 class Operands(NamedTuple):
@@ -25,20 +25,18 @@ class Operands(NamedTuple):
         return Operands([self.leaves[i]], *named)
 
 
-def whole(function: Callable[..., Any], operands: Operands, pack: bool = False) -> Any:
-    """Calls `function(leaves, **values)` in one dtype. A result that is a list is a vector."""
+def whole(function: Callable[..., Any], operands: Operands) -> Any:
+    """Calls `function(leaves, **values)` in one dtype."""
     dtype = max((leaf.dtype for leaf in operands.leaves), key=lambda dtype: dtype.itemsize)
     cast = functools.partial(jnp.asarray, dtype=dtype)
     leaves = [cast(leaf) for leaf in operands.leaves]
-    packing = Packing(leaves if pack else [])
     numbers = {name: cast(values[0]) for name, values in operands.per_vector.items()}
-    entries = {k: packing.join([cast(v) for v in vs]) for k, vs in operands.entrywise.items()}
-    result = function(packing.join(leaves), **entries, **numbers)
-    return packing.split(result) if isinstance(result, list) else result
+    entries = {k: [cast(v) for v in vs] for k, vs in operands.entrywise.items()}
+    return function(leaves, **entries, **numbers)
 
 
 def along(axis: Axis, function: Callable[..., Any], operands: Operands) -> Any:
-    """Maps `whole` over the vectors of one leaf."""
+    """Maps `whole` over the vectors of one leaf. A result that is a list is a vector."""
     (leaf,) = operands.leaves
     axes = resolve_axes(axis, leaf.ndim)
     others = [a for a in range(leaf.ndim) if a not in axes]

@@ -5,7 +5,7 @@ and never increases. Each evaluation is one reduction.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from adagrad_jax._numerics import divide, two_sum
-from adagrad_jax._vectors import Leaves, largest, total
+from adagrad_jax._vectors import Leaves, largest, packed, total
 
 # A Newton step at least halves the excess or the slope, so this covers float64's precision
 # and a metric spanning 1e12 several times over. Typical inputs take fewer than ten.
@@ -29,8 +29,8 @@ def threshold(
     ratios = [y * b for y, b in zip(ys, metric, strict=True)]
     weights = [1 / b for b in metric]
     if caps is None:
-        return _uncapped(ratios, metric, weights, target, at_most)
-    return _capped(ratios, metric, weights, target, caps)
+        return _uncapped(ratios, weights, target, at_most)
+    return _capped(ratios, weights, target, caps)
 
 
 @threshold.defjvp
@@ -53,7 +53,7 @@ def _threshold_jvp(at_most: bool, primals: Any, tangents: Any) -> Any:
 
 
 def _uncapped(
-    ratios: Leaves, metric: Leaves, weights: Leaves, target: Array, at_most: bool
+    ratios: Leaves, weights: Leaves, target: Array, at_most: bool
 ) -> tuple[Leaves, Array]:
     """Newton's method, which on this convex sum rises to the root after its first step.
 
@@ -61,12 +61,12 @@ def _uncapped(
     spacing of floats around t, as when a thousand entries of 12345.678 must sum to 1.
     """
     eps = jnp.finfo(target.dtype).eps
-    pairs = list(zip(ratios, weights, strict=True))
+    pairs = list(zip(packed(ratios), packed(weights, ratios), strict=True))
     # No entry can exceed the target, which bounds t from below.
-    floor = largest(r - target * b for r, b in zip(ratios, metric, strict=True))
+    floor = largest(r - target / w for r, w in pairs)
     floor -= 4 * eps * jnp.abs(floor)
 
-    def entries(high: Array, low: Array) -> Leaves:
+    def entries(high: Array, low: Array, pairs: Iterable[tuple[Array, Array]] = pairs) -> Leaves:
         return [jnp.maximum(r - high - low, 0) * w for r, w in pairs]
 
     def newton(carry: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -93,32 +93,30 @@ def _uncapped(
         slack = (t == 0) & (mass <= target)
         t = jnp.where(slack, 0, jnp.maximum(t, jnp.finfo(t.dtype).tiny))
         scale = jnp.where(slack, 1, scale)
-    return [x * scale for x in entries(high, low)], t
+    return [x * scale for x in entries(high, low, zip(ratios, weights, strict=True))], t
 
 
-def _capped(
-    ratios: Leaves, metric: Leaves, weights: Leaves, target: Array, caps: Leaves
-) -> tuple[Leaves, Array]:
+def _capped(ratios: Leaves, weights: Leaves, target: Array, caps: Leaves) -> tuple[Leaves, Array]:
     """Newton's method inside a bracket, then a blend of the bracket's ends to fix the sum."""
     eps = jnp.finfo(target.dtype).eps
+    terms = list(zip(*(packed(v, ratios) for v in (ratios, weights, caps)), strict=True))
 
-    def entries(t: Array) -> Leaves:
-        terms = zip(ratios, weights, caps, strict=True)
+    def entries(t: Array, terms: Iterable[tuple[Array, ...]] = terms) -> Leaves:
         return [jnp.clip((r - t) * w, 0, cap) for r, w, cap in terms]
 
     def probe(t: Array) -> tuple[Array, Array]:
         xs = entries(t)
-        terms = zip(xs, weights, caps, strict=True)
-        slope = total(jnp.where((x > 0) & (x < cap), w, 0) for x, w, cap in terms)
+        pairs = zip(xs, terms, strict=True)
+        slope = total(jnp.where((x > 0) & (x < cap), w, 0) for x, (_, w, cap) in pairs)
         excess = total(xs) - target
         return jnp.where(jnp.abs(excess) <= 4 * eps * target, 0, excess), t + excess / slope
 
-    low = -largest(cap * b - r for r, b, cap in zip(ratios, metric, caps, strict=True))
-    low, high = bracket(probe, low - 4 * eps * jnp.abs(low), largest(ratios))
-    more, fewer = entries(low), entries(high)
-    least = total(fewer)
-    share = jnp.clip(divide(target - least, total(more) - least), 0, 1)
-    ends = zip(fewer, more, caps, strict=True)
+    low = -largest(cap / w - r for r, w, cap in terms)
+    low, high = bracket(probe, low - 4 * eps * jnp.abs(low), largest(r for r, _, _ in terms))
+    least = total(entries(high))
+    share = jnp.clip(divide(target - least, total(entries(low)) - least), 0, 1)
+    leaves = list(zip(ratios, weights, caps, strict=True))
+    ends = zip(entries(high, leaves), entries(low, leaves), caps, strict=True)
     return [jnp.minimum(a + share * (b - a), cap) for a, b, cap in ends], high
 
 

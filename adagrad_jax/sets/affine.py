@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,8 @@ from adagrad_jax.sets.plane import corrected, is_negligible
 
 # Up to this condition number the normal equations are as accurate as a factorisation.
 _MAX_CONDITION = 100
+# Up to this many rows, fused elementwise passes beat a matrix product.
+_FEW_ROWS = 4
 
 
 @pytree_dataclass("axis")
@@ -51,8 +53,6 @@ class Affine(ConvexSet):
     matrix: Any
     offset: Any
     axis: Axis = dataclasses.field(default=None, kw_only=True)
-
-    _reads_order: ClassVar = True
 
     def __post_init__(self) -> None:
         xp: Any = np if is_concrete(self.matrix, self.offset) else jnp
@@ -156,6 +156,8 @@ def _apply(rows: Leaves, vector: Leaves) -> Array:
 
 def _combine(rows: Leaves, amounts: Array) -> Leaves:
     """The product of the matrix's transpose with a vector."""
+    if len(amounts) <= _FEW_ROWS:
+        return [jnp.asarray(sum(amounts[i] * a[i] for i in range(len(a)))) for a in rows]
     return [jnp.tensordot(amounts, a, 1, precision="highest") for a in rows]
 
 
@@ -164,6 +166,8 @@ def _inverse_gram(rows: Leaves, weights: Leaves) -> tuple[Array, Array]:
 
     def product(a: Array, w: Array) -> Array:
         axes = tuple(range(1, a.ndim))
+        if len(a) <= _FEW_ROWS:
+            return jnp.stack([jnp.sum(a * (row * w)[None], axes) for row in a])
         whole = None if replicated(a) is a else jax.typeof(a).sharding.update(spec=PartitionSpec())
         contraction = (axes, axes), ((), ())
         return lax.dot_general(a * w[None], a, contraction, "highest", out_sharding=whole)

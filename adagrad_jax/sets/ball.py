@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from adagrad_jax._arguments import Axis
 from adagrad_jax._numerics import divide
 from adagrad_jax._trees import PyTree, pytree_dataclass
-from adagrad_jax._vectors import Leaves, magnitude, norm, total
+from adagrad_jax._vectors import Leaves, magnitude, norm, packed, total
 from adagrad_jax.sets._evaluate import Tolerance
 from adagrad_jax.sets._sizes import (
     ball_support,
@@ -63,11 +63,11 @@ class L2Ball(ConvexSet):
         radius = jnp.minimum(nan_if_negative(radius), info.max)
         # In these units nothing overflows, and a radius that underflows no longer matters.
         shrink = 1 / magnitude(offsets)
-        zs, reach = [z * shrink for z in offsets], jnp.minimum(radius * shrink, info.max**0.5)
-        weights = [1 / b for b in metric]
-        shift, length, outside = _multiplier(zs, weights, reach)
+        reach, weights = jnp.minimum(radius * shrink, info.max**0.5), [1 / b for b in metric]
+        shift, length, outside = _multiplier(packed(offsets), packed(weights, ys), shrink, reach)
         scale = jnp.where(outside, radius, 0) / jnp.where(outside, length, 1)
-        offsets = [scale * divide(z, reach + shift * w) for z, w in zip(zs, weights, strict=True)]
+        pairs = zip(offsets, weights, strict=True)
+        offsets = [scale * divide(y * shrink, reach + shift * w) for y, w in pairs]
         return into_ball(outside, offsets, center, ys)
 
     def _contains(
@@ -85,8 +85,10 @@ class L2Ball(ConvexSet):
 
 
 @jax.custom_jvp
-def _multiplier(ys: Leaves, weights: Leaves, radius: Array) -> tuple[Array, Array, Array]:
-    """Finds s >= 0 at which `z = y / (radius + s w)` has norm 1, for `w = 1 / b`.
+def _multiplier(
+    ys: Leaves, weights: Leaves, shrink: Array, radius: Array
+) -> tuple[Array, Array, Array]:
+    """Finds s >= 0 at which `z = shrink y / (radius + s w)` has norm 1, for `w = 1 / b`.
 
     Returns s, the norm reached, and whether y is outside. `1 / ||z||` is concave and nearly
     linear in s, so from Newton's first step secants rise to the root, at one reduction each. After
@@ -97,7 +99,7 @@ def _multiplier(ys: Leaves, weights: Leaves, radius: Array) -> tuple[Array, Arra
 
     def advance(carry: tuple[Array, ...]) -> tuple[Array, ...]:
         s, reached, step, count = carry
-        now = jnp.sqrt(total(jnp.square(y / (radius + (s + step) * w)) for y, w in pairs))
+        now = jnp.sqrt(total(jnp.square(y * shrink / (radius + (s + step) * w)) for y, w in pairs))
         # Allowing for rounding in the difference keeps the next step short of the root.
         factor = (now - 1) / (1 - now / reached + 8 * info.eps)
         return s + step, now, step * factor, count + 1
@@ -105,8 +107,8 @@ def _multiplier(ys: Leaves, weights: Leaves, radius: Array) -> tuple[Array, Arra
     def unfinished(carry: tuple[Array, ...]) -> Array:
         return (carry[1] > 1 + 4 * info.eps) & (carry[3] < _MAX_STEPS)
 
-    length = jnp.sqrt(total(map(jnp.square, ys)))
-    mean_weight = total(jnp.square(y / length) * w for y, w in pairs)
+    length = jnp.sqrt(total(jnp.square(y * shrink) for y in ys))
+    mean_weight = total(jnp.square(y * shrink / length) * w for y, w in pairs)
     zero, outside = jnp.zeros_like(length), ~(length <= radius)
     carry: Any = (zero, length / radius, (length - radius) / mean_weight, zero.astype(jnp.int32))
     s, reached, *_ = lax.while_loop(unfinished, advance, carry)
@@ -118,12 +120,14 @@ def _multiplier_jvp(primals: Any, tangents: Any) -> Any:
     """Differentiates `||z|| = 1` implicitly, since a `while_loop` has no reverse mode."""
     s, reached, outside = _multiplier(*primals)
 
-    def squared_length(ys: Leaves, weights: Leaves, radius: Array, s: Array) -> Array:
+    def squared_length(
+        ys: Leaves, weights: Leaves, shrink: Array, radius: Array, s: Array
+    ) -> Array:
         pairs = zip(ys, weights, strict=True)
-        return total(jnp.square(divide(y, radius + s * w)) for y, w in pairs)
+        return total(jnp.square(divide(y * shrink, radius + s * w)) for y, w in pairs)
 
     _, change = jax.jvp(functools.partial(squared_length, s=s), primals, tangents)
-    slope = jax.grad(squared_length, argnums=3)(*primals, s)
+    slope = jax.grad(squared_length, argnums=4)(*primals, s)
     ds = -change * divide(jnp.ones_like(s), jnp.where(outside, slope, 0))
     no_change = jnp.zeros(outside.shape, jax.dtypes.float0)
     return (s, reached, outside), (ds, jnp.zeros_like(reached), no_change)

@@ -14,7 +14,6 @@ from adagrad_jax import _vectors
 from adagrad_jax._arguments import (
     Axis,
     Shape,
-    fits,  # noqa: F401  OLD
     for_each_leaf,
     for_each_vector,
     members,
@@ -61,7 +60,6 @@ class ConvexSet:
     _entrywise: ClassVar[dict[str, float]] = {}
     _per_vector: ClassVar[tuple[str, ...]] = ()
     _ties_entries: ClassVar[bool] = True
-    _reads_order: ClassVar[bool] = False
 
     def project(self, point: PyTree, metric: PyTree = None) -> PyTree:
         """The x in the set that minimises `sum(metric * (x - point)**2)`.

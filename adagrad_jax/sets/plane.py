@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from adagrad_jax._arguments import Axis, check_entries, for_each_leaf
+from adagrad_jax._arguments import Axis, check_entries
 from adagrad_jax._checks import is_concrete
 from adagrad_jax._trees import PyTree, pytree_dataclass
 from adagrad_jax._vectors import Leaves, dot, largest, size, total
@@ -83,18 +83,6 @@ class _Plane(ConvexSet):
             map(np.any, jax.device_get(jax.tree.leaves(self.normal)))
         ):
             raise ValueError("`normal` must be finite and not all zero.")
-
-    def equation(self, like: Leaves) -> tuple[Leaves, Array]:  # OLD
-        """The normal, shaped like `like`, and the offset."""
-        normal = (
-            self.normal
-            if len(jax.tree.leaves(self.normal)) == 1
-            or np.isscalar(jax.tree.leaves(self.normal)[0])
-            else jax.tree.leaves(self.normal)
-        )
-        normal = jax.tree.leaves(normal)[0] if len(jax.tree.leaves(normal)) == 1 else normal
-        parts = [jnp.asarray(a, like[0].dtype) for a in for_each_leaf("normal", normal, like, None)]
-        return _equation(like, parts, jnp.asarray(self.offset, like[0].dtype))
 
 
 @pytree_dataclass("axis")

@@ -148,16 +148,20 @@ def test_a_subclass_has_its_own_projection_and_inherits_no_support():
 
 
 @pytest.mark.parametrize(
-    "the_set", [sets.CappedSimplex(2.0, np.linspace(0.1, 0.9, 17)), sets.L2Ball(center={"c": 1.0})]
+    "the_set",
+    [
+        sets.CappedSimplex(2.0, np.linspace(0.1, 0.9, 17)),
+        sets.L1Ball(),
+        sets.L2Ball(center={"c": 1}),
+    ],
 )
-def test_small_leaves_give_the_same_result_when_packed(the_set, monkeypatch):
+def test_joining_small_leaves_on_one_device_changes_nothing(the_set, monkeypatch):
     point = {"a": NORMAL[:6].reshape(2, 3), "b": NORMAL[6], "c": MATRIX[0, :10]}
     metric = {"a": np.array([1.0, 2.0, 3.0]), "b": 4.0, "c": np.arange(1.0, 11)}
     expected = the_set.project(point, metric)
     monkeypatch.setattr(jax, "device_count", lambda: 1)
     monkeypatch.setattr("adagrad_jax._vectors._SMALL_LEAF", 8)
-    # A subclass is traced afresh.
-    fresh = object.__new__(type("Fresh", (type(the_set),), {}))
+    fresh = object.__new__(type("Fresh", (type(the_set),), {}))  # a subclass is traced afresh
     vars(fresh).update(vars(the_set))
-    assert "concatenate" in str(jax.make_jaxpr(fresh.project)(point, metric))
+    assert "f32[7] = concatenate" in str(jax.make_jaxpr(fresh.project)(point, metric))
     chex.assert_trees_all_close(jax.jit(fresh.project)(point, metric), expected, atol=1e-6)
