@@ -62,10 +62,15 @@ def is_squarish(short: int, long: int) -> bool:
     return long < 2 * short
 
 
-def _runs(length: int, block_size: int) -> Iterator[range]:
-    """Cuts a side into equal pieces if it can, and otherwise into full blocks and a remainder."""
-    pieces = -(-length // block_size)
-    size = length // pieces if length % pieces == 0 else block_size
+def _runs(axes: tuple[int, ...], block_size: int) -> Iterator[range]:
+    """Cuts merged axes into equal pieces if it can, and otherwise into full blocks and a remainder.
+
+    Pieces that stay within one index of the first axis come first, since that may count layers.
+    """
+    length, layer = math.prod(axes), math.prod(axes[1:])
+    units = [layer, length] if axes[1:] and 2 * layer > block_size else [length]
+    splits = (divmod(unit, math.ceil(unit / block_size)) for unit in units)
+    size = next((size for size, rest in splits if rest == 0), block_size)
     whole = length - length % size
     yield range(0, whole, size)
     if whole < length:
@@ -90,11 +95,12 @@ def tiling(shape: tuple[int, ...], block_size: int) -> Tiling:
     This takes a convolution as (window x inputs, outputs), joins attention's heads to their
     features, and puts layers stacked by `scan` one below another. Vectors get 1 x 1 blocks.
     """
-    cuts = [(math.prod(shape[:i]), math.prod(shape[i:])) for i in range(len(shape) + 1)]
-    matrix = min(reversed(cuts), key=max)
+    cuts = [(shape[:i], shape[i:]) for i in range(len(shape), -1, -1)]
+    sides = min(cuts, key=lambda sides: max(map(math.prod, sides)))
+    matrix = math.prod(sides[0]), math.prod(sides[1])
     if min(matrix) == 1:
         return Tiling(shape, matrix, (Region(range(matrix[0]), range(matrix[1])),))
-    runs = itertools.product(*(_runs(side, block_size) for side in matrix))
+    runs = itertools.product(*(_runs(side, block_size) for side in sides))
     return Tiling(shape, matrix, tuple(Region(_shortened(r, c), _shortened(c, r)) for r, c in runs))
 
 

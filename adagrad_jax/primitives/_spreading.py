@@ -33,7 +33,8 @@ class Devices(NamedTuple):
 
     def placement(self, shape: tuple[int, ...]) -> NamedSharding:
         """Gives each axis of the mesh to the first dimension that it divides: blocks, if it can."""
-        left, spec = list(shape), [() for _ in shape]  # type: list[int], list[tuple[str, ...]]
+        left = list(shape)
+        spec: list[tuple[str, ...]] = [() for _ in shape]
         for axis in self.axes:
             size = self.mesh.shape[axis]
             dimension = next((i for i, n in enumerate(left) if n % size == 0), None)

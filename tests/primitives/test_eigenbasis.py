@@ -14,7 +14,7 @@ from flax import serialization
 
 import adagrad_jax as aj
 from adagrad_jax.primitives import chain, debias, first_moment, root, running_max, second_moment
-from adagrad_jax.primitives._blocks import Layout
+from adagrad_jax.primitives._blocks import Layout, cut, tiling
 from benchmarks.device import kronecker
 
 STEPS, SHAPE, RATE, EVERY = 40, (6, 5), 0.01, 4
@@ -67,7 +67,9 @@ def test_float32_follows_the_numpy_loop(name):
 
 def test_complex_float64_follows_the_numpy_loop(x64):
     gradients = correlated() + 1j * correlated(seed=1)
-    assert_close(moves(METHODS["soap"], gradients), reference_moves("soap", gradients), 1e-9)
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        found = moves(METHODS["soap"], gradients)
+    assert_close(found, reference_moves("soap", gradients), 1e-9)
 
 
 def test_each_block_of_each_leaf_is_a_problem_of_its_own():
@@ -264,6 +266,19 @@ def test_stacks_hold_every_entry_once():
     stacks = jax.jit(layout.stack)(leaves)
     assert sum(x.size for x in stacks.values()) == sum(map(math.prod, shapes))
     chex.assert_trees_all_equal(jax.jit(layout.unstack)(stacks), leaves)
+
+
+@pytest.mark.parametrize("layer", [(96, 96), (48, 4, 12), (4, 24, 96), (100, 400)], ids=str)
+def test_layers_stacked_by_scan_get_the_blocks_that_they_would_alone(layer):
+    leaf = np.arange(4.0 * math.prod(layer)).reshape(4, *layer)
+    [stacked], [last] = cut(leaf, tiling(leaf.shape, 64)), cut(leaf[3], tiling(layer, 64))
+    np.testing.assert_array_equal(stacked[3 * len(last) :], last)
+
+
+def test_map_params_finds_nothing_shaped_like_the_parameters():
+    tx = METHODS["soap"]
+    state = tx.init(jnp.ones(SHAPE))
+    chex.assert_trees_all_equal(optax.tree.map_params(tx, lambda x: x + 1, state), state)
 
 
 def test_more_layers_add_no_products():
