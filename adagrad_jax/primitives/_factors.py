@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from adagrad_jax._numerics import divide, filled_like, squared_modulus
+from adagrad_jax._numerics import divide, filled_like, squared_modulus, widen
 from adagrad_jax.primitives._blocks import is_squarish
 
 # Larger blocks of a gradient are scaled down to this, which leaves room for sums of squares.
@@ -168,8 +168,9 @@ def _orthonormalise_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[
     # `sequential_vmap` has no reverse derivative of its own.
     q = orthonormalise(*primals)
     r, change = (_product(_adjoint(q), x) for x in (*primals, *tangents))
-    solve = jax.tree_util.Partial(lax.linalg.triangular_solve, left_side=False)
-    lower = jnp.tril(lax.map(lambda pair: solve(*pair), (r, change)), -1)
+    identity = jnp.eye(r.shape[-1], dtype=r.dtype)
+    inverse = lax.map(lambda one: lax.linalg.triangular_solve(one, identity), r)
+    lower = jnp.tril(_product(change, inverse), -1)
     return q, _product(q, lower - _adjoint(lower))
 
 
@@ -210,6 +211,5 @@ def carry_over(statistic: Array, turn: Rotation, signed: Array) -> Array:
             return squares
         return jnp.where(signed, a, squares.astype(a.dtype))
 
-    wide = statistic.astype(jnp.promote_types(statistic.dtype, jnp.float32))
-    turned = into((weights(turn[0]), weights(turn[1])), wide)
+    turned = into((weights(turn[0]), weights(turn[1])), widen(statistic))
     return jnp.where(signed, _without_noise(turn, turned), turned).astype(statistic.dtype)

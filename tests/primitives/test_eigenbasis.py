@@ -268,7 +268,7 @@ def test_stacks_hold_every_entry_once():
     chex.assert_trees_all_equal(jax.jit(layout.unstack)(stacks), leaves)
 
 
-@pytest.mark.parametrize("layer", [(96, 96), (48, 4, 12), (4, 24, 96), (100, 400)], ids=str)
+@pytest.mark.parametrize("layer", [(96, 96), (48, 4, 12), (4, 24, 96), (100, 200)], ids=str)
 def test_layers_stacked_by_scan_get_the_blocks_that_they_would_alone(layer):
     leaf = np.arange(4.0 * math.prod(layer)).reshape(4, *layer)
     [stacked], [last] = cut(leaf, tiling(leaf.shape, 64)), cut(leaf[3], tiling(layer, 64))
