@@ -17,7 +17,7 @@ from adagrad_jax.primitives import in_eigenbasis, preconditioned
 from adagrad_jax.solve import Certificate, Checkpoint, History, Result, log_steps, minimize, sweep
 from adagrad_jax.stepping import Context, Proposal, Rule, step
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Certificate",
