@@ -65,9 +65,39 @@ def squared_modulus(x: Array) -> Array:
     return jnp.square(x.real) + jnp.square(x.imag) if jnp.iscomplexobj(x) else jnp.square(x)
 
 
+def _gradient_limit(g: Array) -> float:
+    return 2.0 ** (jnp.finfo(g.dtype).maxexp // 2 - 4)
+
+
+def cap(g: Array) -> Array:
+    """`g`, limited to about 1e18 in float32 so that its squares can be summed.
+
+    An adaptive step hardly depends on a gradient's scale, so it barely notices.
+    """
+    if jnp.iscomplexobj(g):
+        return lax.complex(cap(g.real), cap(g.imag))
+    return jnp.clip(g, -_gradient_limit(g), _gradient_limit(g))
+
+
+def nan_unless_finite(g: Array) -> Array:
+    """Zero where `g` is finite, and NaN elsewhere."""
+    return lax.stop_gradient(g - g)
+
+
+def capped_square(g: Array) -> Array:
+    """`|cap(g)|^2`, and NaN where `g` is infinite, so that the cap hides no overflow."""
+    if jnp.iscomplexobj(g):
+        return capped_square(g.real) + capped_square(g.imag)
+    return jnp.minimum(jnp.square(g), _gradient_limit(g) ** 2) + nan_unless_finite(g)
+
+
 def saturating_sum(total: Array, term: Array) -> Array:
-    """`total + term`, stopping short of infinity, which would make every later step zero."""
-    return jnp.minimum(total + term, jnp.finfo(total.dtype).max / 4)
+    """`total + term`, stopping short of infinity, which would make every later step zero.
+
+    The sum comes last. XLA would repeat a final minimum in each consumer, from a copy of `total`.
+    """
+    limit = jnp.finfo(total.dtype).max / 4
+    return jnp.minimum(total, limit) + jnp.minimum(term, limit)
 
 
 @jax.custom_jvp

@@ -2,16 +2,24 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from adagrad_jax._checks import check_nonnegative
-from adagrad_jax._numerics import divide, saturating_sum, scalar_dtype, square_root, squared_modulus
+from adagrad_jax._numerics import (
+    cap,
+    capped_square,
+    divide,
+    saturating_sum,
+    scalar_dtype,
+    square_root,
+)
 from adagrad_jax._reuse import bind
-from adagrad_jax._trees import PyTree
+from adagrad_jax._trees import PyTree, is_none
 from adagrad_jax.stepping import Context, Proposal, Rule, step
-from adagrad_jax.stepping.leafwise import ScalarOrSchedule, full_state, squarable, stateful
+from adagrad_jax.stepping.leafwise import ScalarOrSchedule, full_state, stateful
 from adagrad_jax.stepping.transformation import Transformation
 
 
@@ -31,20 +39,22 @@ def next_weight(c: Array) -> Array:
 def _aim_leaf(
     g: Array, v: Array, z: Array, x: Array, c: Array, rate: Array, eps: Array
 ) -> tuple[Array, ...]:
-    z = jnp.where(c == 1, x, z)  # the first point seen is the start
-    v = saturating_sum(v, jnp.square(c) * squared_modulus(g))
+    v = saturating_sum(v, jnp.square(c) * capped_square(g))
     metric = square_root(v) + eps
-    return z - (rate * c).astype(z.dtype) * divide(g, metric), metric, v, z
+    size = -(rate * c).astype(z.dtype)
+    z = jnp.where(c == 1, x, z) + size * divide(cap(g), metric)  # the first point seen is the start
+    # The stride is formed again by other operations, as XLA would store one that both share.
+    return size / 2 * divide(cap(g), square_root(v / 4) + eps / 2), metric, v, z
 
 
-def _couple_leaf(new_z: Array, z: Array, x: Array, c: Array) -> tuple[Array, Array]:
+def _couple_leaf(stride: Array, z: Array, x: Array, c: Array) -> tuple[Array]:
     # y is never stored: x = y + (z - y) / c determines it, and y moves as x would.
-    to_y = divide(new_z - z, c)
-    return to_y + divide(new_z - x - to_y, next_weight(c)), new_z
+    to_y = stride * (1 / c).astype(z.dtype)
+    return (to_y + (z - x - to_y) * (1 / next_weight(c)).astype(z.dtype),)
 
 
 _aim = stateful(_aim_leaf, outputs=2, inputs=1)
-_couple = stateful(_couple_leaf, inputs=1)
+_couple = stateful(_couple_leaf, inputs=2)
 
 
 def accelerated_adagrad(
@@ -88,9 +98,13 @@ def _init(params: PyTree) -> AcceleratedState:
 def _propose(
     eps: ArrayLike, grads: PyTree, state: AcceleratedState, now: Context
 ) -> tuple[Proposal, AcceleratedState]:
-    aim, metric, v, z = _aim(
-        squarable(grads), (*state[:2], now.point), state.c, now.learning_rate, eps
-    )
-    move, z = _couple(now.regulariser.project(aim, metric), (z, now.point), state.c)
+    known = *state[:2], now.point
+    stride, metric, v, z = _aim(grads, known, state.c, now.learning_rate, eps)
+    if now.regulariser:
+        aim = jax.tree.map(lambda s, z: s if s is None else z, stride, z, is_leaf=is_none)
+        inside = now.regulariser.project(aim, metric)
+        stride = jax.tree.map(lambda s, a, b: s + (b - a), stride, aim, inside)
+        z = jax.tree.map(lambda new, old: old if new is None else new, inside, z, is_leaf=is_none)
+    (move,) = _couple(stride, (z, now.point), state.c)
     # x mixes feasible points, so the step's own projection only removes rounding.
     return Proposal(move), AcceleratedState(v, z, next_weight(state.c))

@@ -8,12 +8,13 @@ from jax.typing import ArrayLike
 
 from adagrad_jax._checks import check_nonnegative
 from adagrad_jax._numerics import (
+    cap,
+    capped_square,
     divide,
     real_like,
     saturating_sum,
     scalar_dtype,
     square_root,
-    squared_modulus,
     two_sum,
 )
 from adagrad_jax._reuse import bind
@@ -24,7 +25,6 @@ from adagrad_jax.stepping.leafwise import (
     ScalarOrSchedule,
     copy_state,
     full_state,
-    squarable,
     stateful,
     varies,
 )
@@ -113,7 +113,7 @@ def _init(weighted: bool, start: ArrayLike, params: PyTree) -> State:
 @stateful
 def _add(g: Array, squares: Array, total: Array, weight: Array) -> tuple[None, Array, Array]:
     g = weight.astype(g.dtype) * g
-    return None, saturating_sum(squares, squared_modulus(g)), total + g
+    return None, saturating_sum(squares, capped_square(g)), total + cap(g)
 
 
 def _aim_leaf(
@@ -128,7 +128,7 @@ _aim = stateful(_aim_leaf, outputs=2, inputs=3)
 
 def _propose(eps: ArrayLike, grads: PyTree, state: State, now: Context) -> tuple[Proposal, State]:
     def add(sums: DualAveragingState, weight: ArrayLike) -> DualAveragingState:
-        _, squares, total = _add(squarable(grads), sums[:2], weight)
+        _, squares, total = _add(grads, sums[:2], weight)
         return DualAveragingState(squares, total, sums.start)
 
     if isinstance(state, WeightedState):

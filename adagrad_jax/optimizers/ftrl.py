@@ -12,6 +12,8 @@ from jax.typing import ArrayLike
 
 from adagrad_jax._checks import check_nonnegative
 from adagrad_jax._numerics import (
+    cap,
+    capped_square,
     divide,
     real_like,
     saturating_sum,
@@ -27,7 +29,6 @@ from adagrad_jax.stepping.leafwise import (
     ScalarOrSchedule,
     copy_state,
     full_state,
-    squarable,
     stateful,
 )
 from adagrad_jax.stepping.transformation import Transformation
@@ -98,12 +99,13 @@ def _follow_leaf(
     g: Array, squares: Array, leader: Array, x: Array, rate: Array, growth: Array, eps: Array
 ) -> tuple[None, Array, Array]:
     before = square_root(squares) + eps
-    squares = saturating_sum(squares, squared_modulus(g))
-    metric = square_root(squares) + eps
+    metric = square_root(saturating_sum(squares, capped_square(g))) + eps
     # The share of H that is new. A rising step size would make it negative.
     fresh = jnp.maximum(divide(metric - growth * before, metric), 0)
-    leader += fresh.astype(x.dtype) * (x - leader) - rate.astype(x.dtype) * divide(g, metric)
-    return None, squares, leader
+    leader += fresh.astype(x.dtype) * (x - leader) - rate.astype(x.dtype) * divide(cap(g), metric)
+    # The sum is formed again, after the leader that reads the old one, so that XLA copies neither.
+    squares = saturating_sum(squares, squared_modulus(cap(g)))
+    return None, jnp.where(jnp.isnan(leader), jnp.nan, squares), leader
 
 
 def _aim_leaf(x: Array, leader: Array, squares: Array, eps: Array) -> tuple[Array, Array]:
@@ -120,7 +122,7 @@ def _propose(
     rate = real_like(now.learning_rate, state.learning_rate)
     # On the first step this is 0, which makes the current point the start.
     growth = divide(rate, state.learning_rate)
-    _, squares, leader = _follow(squarable(grads), (*state[:2], now.point), rate, growth, eps)
+    _, squares, leader = _follow(grads, (*state[:2], now.point), rate, growth, eps)
     state = FtrlState(squares, leader, rate)
     return _locate(penalize, eps, state, now), state
 

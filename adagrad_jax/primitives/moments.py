@@ -10,7 +10,15 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from adagrad_jax._checks import check_decay, check_nonnegative
-from adagrad_jax._numerics import divide, square_root, squared_modulus, widen
+from adagrad_jax._numerics import (
+    cap,
+    capped_square,
+    divide,
+    nan_unless_finite,
+    square_root,
+    squared_modulus,
+    widen,
+)
 from adagrad_jax._reuse import bind
 from adagrad_jax._trees import PyTree, is_none
 from adagrad_jax.stepping.channel import answered
@@ -149,7 +157,7 @@ def first_moment(b1: ScalarOrSchedule) -> Transformation:
 
 @stateful
 def _second_moment(g: Array, v: Array, rate: Array) -> tuple[Array, Array]:
-    v = blend(v, squared_modulus(g), rate)
+    v = blend(v, capped_square(g), rate)
     return v, v
 
 
@@ -164,8 +172,8 @@ def second_moment(b2: ScalarOrSchedule) -> Transformation:
 
 @stateful
 def _variance(g: Array, mean: Array, v: Array, rate: Array) -> tuple[Array, Array, Array]:
-    g = g.astype(mean.dtype)
-    v = (1 - rate) * (v + rate * squared_modulus(g - mean))
+    g, flaw = cap(g.astype(mean.dtype)), jnp.abs(nan_unless_finite(g))
+    v = (1 - rate) * (v + rate * squared_modulus(g - mean)) + flaw
     return v, blend(mean, g, rate), v
 
 
@@ -207,8 +215,8 @@ def momentum(decay: ScalarOrSchedule, nesterov: bool = False) -> Transformation:
 
 @stateful
 def _rms_ratio(g: Array, v: Array, u: Array, rate: Array, eps: Array) -> tuple[Array, Array, Array]:
-    squared = squared_modulus(g)
-    v = blend(v, squared, rate)
+    squared = squared_modulus(cap(g))
+    v = blend(v, capped_square(g), rate)
     u = blend(u, (u + eps) * divide(squared, v + eps), rate)
     # This is (v + eps) / (old u + eps), solved for the new u. Reading only new state lets XLA
     # update it in place; reading the old u costs two copies of every parameter.

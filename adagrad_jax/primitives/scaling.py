@@ -12,7 +12,7 @@ from adagrad_jax._checks import check_nonnegative
 from adagrad_jax._numerics import scalar_dtype, square_root
 from adagrad_jax._reuse import bind
 from adagrad_jax._trees import PyTree
-from adagrad_jax.primitives.moments import blend, rate_of
+from adagrad_jax.primitives.moments import rate_of
 from adagrad_jax.stepping.leafwise import (
     ScalarOrSchedule,
     current,
@@ -49,7 +49,7 @@ def _multiply(x: Array, factor: Array) -> Array:
 @jax.jit
 def next_total_weight(weight: Array, rate: ArrayLike) -> Array:
     """The total weight of a moving average after one more term."""
-    return blend(weight, jnp.ones_like(weight), jnp.asarray(rate, weight.dtype))
+    return weight + jnp.asarray(rate, weight.dtype) * (1 - weight)
 
 
 def debias(decay: ScalarOrSchedule) -> Transformation:

@@ -14,7 +14,15 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from adagrad_jax._numerics import as_scalar, filled_like, is_inexact, widen, working_dtype
+from adagrad_jax._numerics import (
+    as_scalar,
+    cap,
+    filled_like,
+    is_inexact,
+    nan_unless_finite,
+    widen,
+    working_dtype,
+)
 from adagrad_jax._trees import PyTree, by_path, describe, is_none, nodes_at_leaves, structure_of
 
 ScalarOrSchedule = ArrayLike | Callable[[Array], ArrayLike]
@@ -128,18 +136,14 @@ def stateless(kernel: Callable[..., Array]) -> Callable[..., PyTree]:
     return on_tree
 
 
+capped = stateless(cap)
+"""Gradients as the primitives' squares see them; see `_numerics.cap`."""
+
+
 @stateless
 def squarable(g: Array) -> Array:
-    """Gradients capped at about 1e18 in float32, so that their squares can be summed.
-
-    An adaptive step hardly depends on a gradient's scale. Infinity becomes NaN, to be seen.
-    """
-    limit = 2.0 ** (jnp.finfo(g.dtype).maxexp // 2 - 4)
-
-    def cap(x: Array) -> Array:
-        return jnp.clip(x, -limit, limit) + jax.lax.stop_gradient(x - x)
-
-    return jax.lax.complex(cap(g.real), cap(g.imag)) if jnp.iscomplexobj(g) else cap(g)
+    """`capped`, with NaN for infinity. XLA stores this, but computes `capped` in place."""
+    return cap(g) + nan_unless_finite(g)
 
 
 def varies(hyperparameter: Any) -> bool:
