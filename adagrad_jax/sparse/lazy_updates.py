@@ -19,7 +19,7 @@ from adagrad_jax.stepping.channel import Clock, Envelope, Rows, TouchedRows, dis
 from adagrad_jax.stepping.inquiry import if_answered, inquire
 from adagrad_jax.stepping.rule import StepState
 from adagrad_jax.stepping.timing import new_clock, plan_clock
-from adagrad_jax.stepping.transformation import Compiled, Transformation, as_argument
+from adagrad_jax.stepping.transformation import Transformation, Update, as_argument
 
 
 class ClockedState(NamedTuple):
@@ -112,7 +112,7 @@ def lazy(optimizer: optax.GradientTransformation) -> Transformation:
         Array([ 0. ,  0. , -0.5,  0. ], dtype=float32)
     """
     inner = as_argument(optimizer)
-    return Transformation(functools.partial(_init, inner), Compiled(bind(_update, inner.update)))
+    return Transformation(functools.partial(_init, inner), Update(bind(_update, inner.update)))
 
 
 def _init(inner: Transformation, params: PyTree) -> LazyState:

@@ -17,7 +17,7 @@ from adagrad_jax.stepping.channel import CatchUp, Envelope, Inquiry, Rehearsal, 
 from adagrad_jax.stepping.inquiry import Report
 from adagrad_jax.stepping.leafwise import ScalarOrSchedule, new_count
 from adagrad_jax.stepping.rule import Mask, MaskOrFunction, Rule, Step, StepState
-from adagrad_jax.stepping.transformation import Compiled, Transformation, call_compiled
+from adagrad_jax.stepping.transformation import Transformation, Update, call_compiled
 
 
 def step(
@@ -66,10 +66,10 @@ def step(
     whole = Step(
         rule, regulariser, learning_rate, weight_decay, mask if callable(mask) else Mask.of(mask)
     )
-    return Transformation(_Init(whole), Compiled(bind(_update, whole)))
+    return Transformation(_StepInit(whole), Update(bind(_update, whole)))
 
 
-class _Init:
+class _StepInit:
     """A step's `init`."""
 
     def __init__(self, step: Step) -> None:

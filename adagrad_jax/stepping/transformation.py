@@ -12,7 +12,7 @@ from adagrad_jax.stepping.channel import Envelope
 Transformation: TypeAlias = optax.GradientTransformationExtraArgs
 
 
-class Compiled:
+class Update:
     """An `update` that is compiled, once for all equal programs, unless it holds a user's code.
 
     It is not itself a pytree, so that Flax can keep an optimizer in a static field.
@@ -42,8 +42,8 @@ def _has_message(state: Any) -> bool:
     )
 
 
-class Opaque:
-    """An `init`, hidden from `jax.tree` for the same reason as `Compiled`."""
+class Init:
+    """An `init`, hidden from `jax.tree` for the same reason as `Update`."""
 
     def __init__(self, function: Bound) -> None:
         self.function = function
@@ -55,7 +55,7 @@ class Opaque:
 
 def transformation(init: Bound, update: Bound) -> Transformation:
     """The transformation with these two functions."""
-    return Transformation(Opaque(init), Compiled(update))
+    return Transformation(Init(init), Update(update))
 
 
 def as_argument(tx: Any) -> Transformation:
@@ -68,5 +68,5 @@ def as_argument(tx: Any) -> Transformation:
     if not isinstance(tx, optax.MultiSteps):  # takes them, but is not of the type that says so
         tx = optax.with_extra_args_support(tx)
     return Transformation(
-        *(f.function if isinstance(f, Compiled | Opaque) else f for f in (tx.init, tx.update))
+        *(f.function if isinstance(f, Update | Init) else f for f in (tx.init, tx.update))
     )
