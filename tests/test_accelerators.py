@@ -1,6 +1,9 @@
 """What can be shown about GPUs and TPUs without one: the programs that they would be given."""
 
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +13,8 @@ import pytest
 from catalogue import OPTIMIZERS, SETS, start, step
 
 import adagrad_jax as aj
+from benchmarks.device import __main__ as device
+from benchmarks.device import checks, reference
 
 ALL_SETS = SETS | {"affine": aj.sets.Affine(np.eye(2, 8), 1.0)}
 
@@ -68,3 +73,27 @@ def test_a_certificate_asks_for_full_precision_from_the_loss():
     with jax.default_matmul_precision("bfloat16"):
         assert aj.minimize(loss, jnp.ones(2), constraint=aj.sets.Simplex(), steps=5).gap < 1e-5
     assert seen == {"highest"}
+
+
+def test_the_device_check_covers_every_method_set_and_penalty():
+    assert checks.METHODS.keys() <= reference.METHODS.keys()
+    members = vars(aj.sets) | vars(aj.penalties)
+    kinds = (aj.sets.ConvexSet, aj.penalties.Penalty)
+    classes = {k for k, v in members.items() if isinstance(v, type) and issubclass(v, kinds)}
+    assert classes - {"ConvexSet", "Penalty", "Product"} == checks.regularisers().keys()
+
+
+def test_the_device_check_counts_each_kind_of_failure(capsys):
+    comparisons = [lambda: (1, 1), lambda: (1.1, 1), lambda: (np.nan, 1), lambda: 1 / 0]
+    assert device.check_all([checks.Check("", compare, 0.01) for compare in comparisons]) == 3
+    assert "ZeroDivisionError" in capsys.readouterr().out
+
+
+def test_the_device_check_needs_no_extra():
+    script = """
+import sys
+sys.modules.update(dict.fromkeys(["adagrad_jax.lab", "tabulate", "torch", "tqdm"]))
+from benchmarks.device import __main__, checks
+assert checks.Check("", checks.batches, 0).error() < 1e-5
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[1], check=True)
