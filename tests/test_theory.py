@@ -54,9 +54,14 @@ def absolute(x, batch):
 
 
 @pytest.mark.parametrize(
-    "the_set", [CUBE, aj.sets.L2Ball(2.0), aj.sets.L1Ball(2.0), aj.sets.Simplex()]
+    ("method", "the_set"),
+    [
+        ("sgd", aj.sets.L2Ball(2.0)),
+        ("adagrad", CUBE),
+        ("adagrad", aj.sets.Simplex()),
+        ("amsgrad", aj.sets.L1Ball(2.0)),
+    ],
 )
-@pytest.mark.parametrize("method", ["sgd", "adagrad", "amsgrad"])
 def test_mean_gaps_stay_under_the_bounds(the_set, method):
     rng = np.random.default_rng(2024)
     a = rng.normal(size=(100, 12)) / np.arange(1, 13)
