@@ -27,7 +27,7 @@ import numpy as np
 import pydantic
 from flax import serialization, traverse_util
 
-from adagrad_jax import __version__
+from adagrad_jax import __version__, migrate
 from adagrad_jax.lab.config import Config
 from adagrad_jax.lab.figures import draw, to_png
 from adagrad_jax.lab.files import InputError, StrPath, write
@@ -185,7 +185,7 @@ class Store:
             curve = Curve.model_validate_json(contents["curve"])
             expected = (2 if signed else 1, self.config.runs[key[0]].label, key[1])
             if (contents["format"], curve.label, curve.seed) == expected:
-                return curve, serialization.from_state_dict(target, contents["checkpoint"])
+                return curve, migrate(contents["checkpoint"], target)
         except (ValueError, LookupError, TypeError):
             pass
         raise InputError(f"{path}: it is damaged, or another run's. Delete it to restart that run.")

@@ -56,8 +56,6 @@ class Trainer:
         if self.marks[-1] >= 2**31 - 1:
             raise ValueError(f"It would take {self.marks[-1]} steps; the limit is 2^31 - 2.")
         if self.run.method == AUTOMATIC:
-            if problem.penalty is not None:
-                raise ValueError("The automatic method cannot take the problem's penalty.")
             return problem
         independent = self.config.sampling == "replacement" or not self.options["batch_size"]
         if self.run.learning_rate == "theory" and not independent:
@@ -100,9 +98,8 @@ class Trainer:
         options: Any = {"data": problem.data, "steps": steps, "history": marks, **self.options}
         options["metrics"] = problem.metrics if problem.sample is None else None
         if curve.learning_rate is None:
-            return aj.minimize(
-                problem.loss, x0, constraint=problem.constraint, key=curve.seed, **options
-            )
+            options |= {"constraint": problem.constraint, "penalty": problem.penalty}
+            return aj.minimize(problem.loss, x0, key=curve.seed, **options)
         rates, seeds = [curve.learning_rate], [curve.seed]
         return next(aj.sweep(problem.loss, x0, self.method, rates, seeds=seeds, **options))[2]
 

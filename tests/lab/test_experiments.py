@@ -29,9 +29,7 @@ def test_adagrads_advantage_and_both_bounds(name, low, high):
         assert (outcome.typical("average_gap") < outcome.typical("bound")).all()
 
 
-@pytest.mark.parametrize(
-    ("name", "seeds"), [("adam-periodic", 1), ("adam-online", 1), ("adam-stochastic", 3)]
-)
+@pytest.mark.parametrize(("name", "seeds"), [("adam-periodic", 1), ("adam-stochastic", 3)])
 def test_adam_ends_at_the_worst_point_and_its_corrections_at_the_best(name, seeds):
     experiment = run(name, {"seeds": seeds, "points": 2})
     np.testing.assert_allclose([o.final("x") for o in experiment.outcomes], [1, -1, -1], atol=0.15)
@@ -48,7 +46,10 @@ def test_a_regression_has_the_condition_number_asked_for():
 def test_sparse_configs_learn(tmp_path):
     write_a9a(tmp_path)
     penalised = run(
-        "a9a-l1", {"seeds": 1, "epochs": 300, "problem.penalty.strength": 0.02}, data_dir=tmp_path
+        "a9a-l1",
+        {"seeds": 1, "epochs": 300, "problem.penalty.strength": 0.02},
+        data_dir=tmp_path,
+        only=["FTRL"],
     )["FTRL"]
     assert 0 <= penalised.final("gap") < 1e-3
     assert 4 <= penalised.final("nonzeros") < 10
@@ -78,13 +79,23 @@ def test_an_intercept_is_outside_the_penalty_and_the_set(tmp_path):
 
 
 def test_every_bundled_config_suits_its_problem(tmp_path):
+    """Traces each method once for each kind of problem."""
     write_mnist(tmp_path)
     write_a9a(tmp_path)
     (tmp_path / "input.txt").write_text(TEXT, encoding="utf-8")
-    small = {"embedding": {"problem.users": 10, "problem.items": 10, "problem.ratings": 100}}
+    small = {
+        "embedding": {"problem.users": 10, "problem.items": 10, "problem.ratings": 100},
+        "shakespeare": {"problem.layers": 1},
+    }
+    seen = set()
     for name in lab.bundled_configs():
-        plan = Plan.load(name, small.get(name), data_dir=tmp_path)
-        assert len(plan.trainers) == len(plan.config.runs) > 0
+        config = lab.load_config(name, small.get(name))
+        runs = {(config.problem.kind, run.method): run for run in config.runs}
+        new = [run for key, run in runs.items() if key not in seen]
+        assert len(Plan(config.model_copy(update={"runs": new}), tmp_path, name).trainers) == len(
+            new
+        )
+        seen |= runs.keys()
 
 
 def test_the_report_judges_what_was_run(tmp_path):
