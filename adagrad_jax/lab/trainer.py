@@ -67,7 +67,16 @@ class Trainer:
             differentiate = aj.sparse.value_and_grad if self.run.lazy else jax.value_and_grad
             value, grads = differentiate(problem.loss)(x, batch)
             extra = {"value": value, "grad": grads, "value_fn": lambda x: problem.loss(x, batch)}
-            return optimizer.update(grads, optimizer.init(x), x, **extra)
+            state = optimizer.init(x)
+            if (
+                self.options["average"]
+                and self.run.lazy
+                and aj.sparse.moves_idle_rows(optimizer, state, x, **extra)
+            ):
+                raise ValueError(
+                    "A lazy run with a penalty or weight decay has no average; remove `lazy`."
+                )
+            return optimizer.update(grads, state, x, **extra)
 
         jax.eval_shape(first_step, problem.x0)
         return problem

@@ -116,3 +116,9 @@ def test_the_report_judges_what_was_run(tmp_path):
         assert (path.parent / name / "figure.png").exists()
     with pytest.raises(lab.InputError, match="exists already"):
         lab.reproduce(path.parent, skip=report.CONFIGS)
+
+
+def test_an_average_that_a_lazy_run_cannot_keep_is_refused_before_training(tmp_path):
+    write_a9a(tmp_path)
+    with pytest.raises(lab.InputError, match="has no average; remove `lazy`"):
+        Plan.load("a9a-l1", {"show": ["average_gap"]}, data_dir=tmp_path)
