@@ -47,13 +47,13 @@ def structure(jaxpr: core.Jaxpr, order: int) -> Hashable:
         settings = tuple((key, _value(value, order)) for key, value in params.items())
         parts.append((equation.primitive, settings, *map(name, equation.invars)))
         for var in equation.outvars:
-            numbers[var] = len(parts), len(numbers)
+            numbers[var] = len(numbers)
     return *parts, *map(name, jaxpr.outvars)
 
 
 def _value(value: Any, order: int) -> Hashable:
     if isinstance(value, core.ClosedJaxpr | core.Jaxpr):
-        jaxpr = getattr(value, "jaxpr", value)
+        jaxpr: Any = getattr(value, "jaxpr", value)
         known = _KNOWN.setdefault(jaxpr, {})
         if order not in known:
             known[order] = structure(jaxpr, order)

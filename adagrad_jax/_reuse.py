@@ -9,6 +9,7 @@ program that it ran. `Compiled` is `jax.jit` for such arguments, with a bounded 
 import dataclasses
 import functools
 import hashlib
+import os
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
@@ -45,10 +46,21 @@ def bind(function: Callable[..., Any], *arguments: Any, options: tuple[Any, ...]
     return Bound(function, options, arguments)
 
 
+@functools.lru_cache(256)
+def _is_users_code(kind: type) -> bool:
+    """Whether a class is not this library's, but is callable or extends one that is."""
+    ours = [base.__module__.startswith("adagrad_jax.") for base in kind.__mro__]
+    return not ours[0] and (any(ours) or any("__call__" in vars(base) for base in kind.__mro__))
+
+
 def is_data(tree: PyTree) -> bool:
-    """Whether every leaf is a number or an array, so that `jax.jit` can take the tree."""
+    """Whether a tree holds only numbers and arrays, so that `jax.jit` can take it.
+
+    A user's function or set is not data even if it is a pytree, since its code may read anything.
+    """
     kinds = jax.Array | np.ndarray | np.generic | int | float | complex
-    return all(isinstance(leaf, kinds) for leaf in jax.tree.leaves(tree))
+    leaves = jax.tree.leaves(tree, lambda node: _is_users_code(type(node)))  # type: ignore[arg-type]
+    return all(isinstance(leaf, kinds) for leaf in leaves)
 
 
 class Program:
@@ -68,8 +80,15 @@ class Program:
         )
 
     def __repr__(self) -> str:
-        """A hash of the program that is the same in every process."""
-        return f"Program({hashlib.sha256(repr(self._key).encode()).hexdigest()})"
+        """A hash that is the same in every process, unless the program holds a Python object."""
+        text = repr(self._key)
+        if " at 0x" in text:  # whose address another object may take later
+            text += self._nonce.hex()
+        return f"Program({hashlib.sha256(text.encode()).hexdigest()})"
+
+    @functools.cached_property
+    def _nonce(self) -> bytes:
+        return os.urandom(16)
 
 
 @jax.tree_util.register_dataclass
@@ -108,14 +127,28 @@ def trace(function: Callable[..., Any], *args: Any, order: int = 0) -> Traced:
     return Traced(list(closed.consts), Program(closed.jaxpr, jax.tree.structure(shapes), order))
 
 
+@functools.cache
+def _quick_compilation() -> dict[str, Any] | None:
+    """The setting, where XLA has it, under which a small CPU kernel compiles in half the time."""
+    settings = {"xla_cpu_use_fusion_emitters": False}
+    try:
+        jax.jit(lambda: (), compiler_options=settings).lower().compile()
+    except jax.errors.JaxRuntimeError:
+        return None
+    return settings
+
+
 class Compiled(Generic[T]):
     """`jax.jit(function)` with static keyword arguments, which keeps only its latest programs.
 
-    With `donate`, the result may take the buffers of the first argument.
+    With `donate`, the result may take the buffers of the first argument. `many_kernels` suits a
+    program of hundreds of small kernels, which must then not be called inside another.
     """
 
-    def __init__(self, function: Callable[..., T], donate: bool = False) -> None:
-        self._function, self._donate = function, donate
+    def __init__(
+        self, function: Callable[..., T], donate: bool = False, many_kernels: bool = False
+    ) -> None:
+        self._function, self._donate, self._many_kernels = function, donate, many_kernels
         self._program = functools.lru_cache(_PROGRAMS_KEPT)(self._new_program)
 
     def _new_program(self, structures: tuple[Any, Any], options: tuple[Any, ...]) -> Any:
@@ -124,7 +157,8 @@ class Compiled(Generic[T]):
             return self._function(*given, **dict(options))
 
         flat.__name__ = self._function.__name__
-        return jax.jit(flat, donate_argnums=0 if self._donate else ())
+        settings = _quick_compilation() if self._many_kernels else None
+        return jax.jit(flat, donate_argnums=0 if self._donate else (), compiler_options=settings)
 
     def _find(self, first: Any, *rest: Any, **options: Any) -> tuple[Any, Any]:
         leaves, structures = zip(jax.tree.flatten(first), jax.tree.flatten(rest), strict=True)

@@ -169,7 +169,7 @@ class Sampler:
 
     def capacities(self, level: int = 0) -> Capacities:
         """The room that a batch of some size class needs."""
-        return tuple(usual and usual * 4 ** int(level) for usual in self._usual)
+        return tuple(usual and usual * 4**level for usual in self._usual)
 
     def whole_pass(self) -> Iterator[tuple[Capacities, np.ndarray, np.ndarray]]:
         """For each size class, its `covering_batches` and their weights, in equal chunks."""
@@ -181,7 +181,7 @@ class Sampler:
             padded = np.resize(chosen, (chunks, math.ceil(len(chosen) / chunks)))
             shares = weights[padded]
             shares.flat[len(chosen) :] = 0
-            yield self.capacities(level), batches[padded], shares
+            yield self.capacities(int(level)), batches[padded], shares
 
     def next_steps(self, seed: Seed, step: int) -> tuple[Array, Capacities, int]:
         """The block that holds `step`, the room that its batch needs, and how far both serve.
@@ -191,7 +191,7 @@ class Sampler:
         """
         number, offset = divmod(step, self.block_steps)
         rows, levels, changes = self._drawn(self._draw_block, seed, number)
-        capacities = self.capacities(levels[offset])
+        capacities = self.capacities(int(levels[offset]))
         end = changes[np.searchsorted(changes, offset, side="right")]
         return rows, capacities, number * self.block_steps + int(end)
 

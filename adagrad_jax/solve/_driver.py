@@ -12,6 +12,8 @@ import numpy as np
 from adagrad_jax._reuse import Compiled
 from adagrad_jax._trees import structure_of
 from adagrad_jax.solve import _loop, _model, _resume
+from adagrad_jax.solve._branches import on_host
+from adagrad_jax.solve._exact import Exact
 from adagrad_jax.solve._job import Job
 from adagrad_jax.solve._loop import Measurement
 from adagrad_jax.solve._method import Method
@@ -23,7 +25,8 @@ _PAUSE_SECONDS = 0.25  # how often the bar moves and an interrupt is noticed
 _BAR_SECONDS = 2
 
 _log = logging.getLogger("adagrad_jax")
-_advance, _measure = Compiled(_loop.advance, donate=True), Compiled(_loop.measure)
+_ADVANCE = {exact: Compiled(_loop.advance, True, many_kernels=exact) for exact in (False, True)}
+_MEASURE = {exact: Compiled(_loop.measure, many_kernels=exact) for exact in (False, True)}
 
 
 class Driver:
@@ -56,8 +59,9 @@ class Driver:
         if batches is not None and not method.untuned:  # whose steps need only the data
             objective = dataclasses.replace(problem.objective, passes=[])
             problem = dataclasses.replace(problem, objective=objective)
+        advance = _ADVANCE[isinstance(method, Exact)]
         limits = np.array([stop, min(self.wait, MAX_STEPS)], np.int32)
-        self.run, news = _advance(self.run, self._at_rate(method), problem, batches, tol, limits)
+        self.run, news = advance(self.run, self._at_rate(method), problem, batches, tol, limits)
         self.step, self.outcome = np.asarray(news).tolist()
 
     def _measure(self, record: bool) -> Measurement:
@@ -65,7 +69,7 @@ class Driver:
         objective = self.problem.objective
         evaluate = objective.whole is not None or bool(objective.passes)
         evaluate &= self.job.sampler is None or self.options.history != [] or self.method.untuned
-        found = _measure(
+        found = _MEASURE[isinstance(self.method, Exact)](
             self.run,
             self.method,
             self.problem,
@@ -76,10 +80,10 @@ class Driver:
         if self.job.sampler is not None:  # whose only exact gradients are these
             self.run = self.run._replace(certificate=found.verdict.certificate)
         names = ("code", "loss", "gap", "inside", "violation")
-        numbers = {name: _on_host(getattr(found.verdict, name)) for name in names}
+        numbers = {name: on_host(getattr(found.verdict, name)) for name in names}
         verdict = found.verdict._replace(**numbers)
         if record:
-            rest = _on_host(found.average_loss), verdict.gap, _on_host(found.metrics)
+            rest = on_host(found.average_loss), verdict.gap, on_host(found.metrics)
             self.records[self.step] = (np.int64(self.step), verdict.loss, *rest)
         return found._replace(verdict=verdict)
 
@@ -163,21 +167,19 @@ class Driver:
         )
 
 
-def _on_host(tree: Any) -> Any:
-    return jax.tree.map(np.asarray, tree)
-
-
 class _Bar:
     """A progress bar that costs nothing until the run has taken a while."""
 
     def __init__(self, total: int, shown: bool) -> None:
-        self._total, self._done, self._bar = total, 0, None
-        self._due = time.perf_counter() + _BAR_SECONDS if shown else math.inf
+        self._total, self._shown, self._done, self._bar = total, shown, 0, None
+        self._due = math.inf
 
     def __enter__(self) -> "_Bar":
         return self
 
     def update(self, steps: int) -> None:
+        if self._shown and not self._done:  # the time until now went into compiling
+            self._due = time.perf_counter() + _BAR_SECONDS
         self._done += steps
         if self._bar is not None:
             self._bar.update(steps)

@@ -14,14 +14,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import Array, lax
+from jax import Array
 
 from adagrad_jax._trees import PyTree
 from adagrad_jax.sets import Box
 from adagrad_jax.solve import _quasi_newton, _rough
+from adagrad_jax.solve._branches import choose, on_host, when
 from adagrad_jax.solve._flat import ravel, unravel
 from adagrad_jax.solve._lagrangian import DualState
-from adagrad_jax.solve._method import Method, choose
+from adagrad_jax.solve._method import Method
 from adagrad_jax.solve._problem import Evaluation, Problem
 from adagrad_jax.solve._quasi_newton import Curvature, Prox
 from adagrad_jax.solve._regulariser import feasible
@@ -78,8 +79,10 @@ def _memory(problem: Problem, params: PyTree) -> int:
     """How many pairs to keep: on a small problem, all that matter."""
     size, terms = sum(x.size for x in jax.tree.leaves(params)), problem.regulariser.terms(params)
     plain = all(term is None and isinstance(s, Box | None) for s, term in terms)
-    if size <= (128 if plain or problem.constraints else 48):
+    if size <= 128 and (plain or problem.constraints):
         return max(8, min(3 * size, 128))
+    if size <= 64:
+        return max(8, min(2 * size, 64))
     return 20 if size <= 100_000 and (problem.constraints or not problem.regulariser) else 10
 
 
@@ -98,9 +101,11 @@ class Exact(Method):
     def init(self, problem: Problem, params: PyTree) -> ExactState:
         """The state at the start."""
         x, count, no = ravel(params), jnp.zeros((), jnp.int32), jnp.array(False)
-        dual = problem.constraints and problem.constraints.start(params)
+        dual = None if problem.constraints is None else problem.constraints.start(params)
         unknown, zeros = jnp.array(jnp.inf, x.dtype), optax.tree.zeros_like(params)
-        best = Evaluation(params, unknown, unknown, zeros, dual and dual.multipliers)
+        best = Evaluation(
+            params, unknown, unknown, zeros, None if dual is None else dual.multipliers
+        )
         curvature = _quasi_newton.start(x, _memory(problem, params))
         rough = _rough.start(x, first_probe(params))
         return ExactState(count, count, best, first_search(x.dtype), curvature, no, rough, dual, no)
@@ -148,12 +153,17 @@ class Exact(Method):
         )
         state = self._switch(problem, state, first, trial.is_valid)
         prox = _flat_prox(problem, run.params)
-        x, state = lax.cond(
+        x, rough = when(
             state.is_rough,
-            lambda state: _rough_step(state, found, prox),
-            lambda state: _model_step(problem, state, prox),
-            state,
+            lambda _: _rough_step(state, found, prox),
+            (state.rough.z, state.rough),
         )
+        x, search, due = when(
+            ~state.is_rough,
+            lambda _: _model_step(problem, state, prox, trial.is_flat),
+            (x, state.search, state.dual_is_due),
+        )
+        state = state._replace(rough=rough, search=search, dual_is_due=due)
         return feasible(problem.regulariser, unravel(x, run.params)), state, None
 
     def _switch(
@@ -173,12 +183,8 @@ class Exact(Method):
 
         blank = returns | (first & (state.curvature.pairs == 0)) | (stuck & ~gives_up)
         probe = jnp.where(returns, rough.radius / 16, first_probe(x))
-        curvature = lax.cond(
-            blank,
-            lambda model: _quasi_newton.forget(model, _gradient(state.best), probe),
-            lambda model: model,
-            state.curvature,
-        )
+        grad = _gradient(state.best)
+        curvature = when(blank, lambda c: _quasi_newton.forget(c, grad, probe), state.curvature)
         again = search._replace(
             reach=jnp.full_like(search.reach, jnp.inf),
             failures=0 * search.failures,
@@ -207,10 +213,12 @@ class Exact(Method):
 
     def warm_state(self, fresh: ExactState, earlier: ExactState, same_loss: Any) -> ExactState:
         """The model of a loss holds under any set and penalty, and so do its multipliers."""
-        kept = fresh._replace(curvature=earlier.curvature, dual=earlier.dual)
-        if earlier.dual is not None:  # unless they grew without bound, on an infeasible problem
-            kept = choose(earlier.dual.stalls == 0, kept, fresh)
-        return choose(same_loss, kept, fresh)
+        kept = fresh._replace(curvature=earlier.curvature)
+        holds = same_loss & ~on_host(earlier.is_rough)
+        if earlier.dual is not None and fresh.dual is not None:
+            kept = kept._replace(dual=earlier.dual._replace(distance=fresh.dual.distance))
+            holds &= on_host(earlier.dual.stalls) == 0  # or they may have grown without bound
+        return choose(holds, kept, fresh)
 
     def dual(self, state: ExactState) -> DualState | None:
         """The multipliers."""
@@ -226,25 +234,26 @@ def _gradient(at: Evaluation) -> Array:
     return jnp.where(jnp.isfinite(grad), grad, 0)
 
 
-def _model_step(problem: Problem, state: ExactState, prox: Prox | None) -> tuple[Array, ExactState]:
-    x, search = ravel(state.best.point), state.search
+def _model_step(
+    problem: Problem, state: ExactState, prox: Prox | None, is_flat: Array
+) -> tuple[Array, Search, Array]:
+    """The next trial, what to hold it to, and whether the multipliers should change instead."""
+    x, search, due = ravel(state.best.point), state.search, state.dual_is_due
     target, slope = _quasi_newton.minimiser(state.curvature, x, _gradient(state.best), prox)
     share = jnp.where(search.reach < -slope, search.reach / -slope, 1)
     point = jnp.where(share < 1, x + share * (target - x), target)
-    state = state._replace(search=search._replace(slope=share * slope, was_cut=share < 1))
-    if problem.constraints is not None and state.dual is not None:
-        settled = problem.constraints.is_due(state.dual, state.best.constraints, -slope)
-        settled &= (state.age > 2) & (search.failures == 0)
-        due = settled | (state.dual.length == 0) | ~(slope < 0) | state.dual_is_due
-        state = state._replace(dual_is_due=due)
-    return point, state
+    values = state.best.constraints
+    if problem.constraints is not None and state.dual is not None and values is not None:
+        settled = problem.constraints.is_due(state.dual, values, -slope)
+        settled &= (state.age > 2) & (search.failures == 0) & ~is_flat
+        due |= settled | (state.dual.length == 0) | ~(slope < 0)
+    return point, search._replace(slope=share * slope, was_cut=share < 1), due
 
 
 def _rough_step(
     state: ExactState, found: Evaluation, prox: Prox | None
-) -> tuple[Array, ExactState]:
+) -> tuple[Array, _rough.RoughState]:
     at = optax.tree.where(state.age == 0, state.best, found)
     reach = _rough.reach(state.rough, ravel(state.best.point), state.curvature.squares)
     rough = state.rough._replace(radius=jnp.maximum(state.rough.radius, reach))
-    point, rough = _rough.step(rough, ravel(at.point), _gradient(at), prox)
-    return point, state._replace(rough=rough)
+    return _rough.step(rough, ravel(at.point), _gradient(at), prox)

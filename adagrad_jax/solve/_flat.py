@@ -7,7 +7,7 @@ from jax import Array
 from adagrad_jax import _vectors
 from adagrad_jax._numerics import scalar_dtype
 from adagrad_jax._sharding import placed_like
-from adagrad_jax._trees import PyTree
+from adagrad_jax._trees import PyTree, flatten
 
 
 def ravel(tree: PyTree) -> Array:
@@ -18,7 +18,7 @@ def ravel(tree: PyTree) -> Array:
 
 def unravel(vector: Array, like: PyTree) -> PyTree:
     """The inverse of `ravel`, with the shapes, dtypes and shardings of `like`."""
-    leaves, structure = jax.tree.flatten(like)
+    leaves, structure = flatten(like, None)
     parts = _vectors.cut(vector, [jax.ShapeDtypeStruct(x.shape, vector.dtype) for x in leaves])  # type: ignore[misc]
     pairs = zip(parts, leaves, strict=True)
     return structure.unflatten(placed_like(part.astype(x.dtype), x) for part, x in pairs)
@@ -34,8 +34,9 @@ def largest(tree: PyTree) -> Array:
 def probes(size: int, count: int, dtype: jnp.dtype) -> Array:
     """Fixed rows of irregular signs and sizes, whose entries have a mean square of 1."""
     bits = scramble(jnp.arange(1, count * size + 1, dtype=jnp.uint32))
-    magnitude = 0.5 + (bits >> 8).astype(dtype) / 2**24
-    return (jnp.where(bits & 1 == 0, magnitude, -magnitude) / 1.04).reshape(count, size)
+    magnitude = 0.5 + (bits >> 8).astype(jnp.float32) / 2**24
+    signed = jnp.where(bits & 1 == 0, magnitude, -magnitude) / 1.04
+    return signed.astype(dtype).reshape(count, size)
 
 
 def scramble(bits: Array) -> Array:

@@ -23,7 +23,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from adagrad_jax._numerics import is_inexact
 from adagrad_jax._reuse import Compiled
-from adagrad_jax._trees import PyTree
+from adagrad_jax._trees import PyTree, flatten
 from adagrad_jax.solve._flat import largest, probes, ravel, unravel
 from adagrad_jax.solve._problem import Problem
 from adagrad_jax.solve.result import Multipliers
@@ -38,7 +38,7 @@ class Solution(NamedTuple):
 
     params: PyTree
     multipliers: Multipliers | None
-    loss: Array
+    loss: Any
     others: PyTree
 
 
@@ -144,7 +144,7 @@ def _attach_jvp(is_certified: bool, primals: Any, tangents: Any) -> tuple[Soluti
     solution = _attach(is_certified, *primals)
     if any(x.dtype not in (jnp.float32, jnp.float64) for x in jax.tree.leaves(solution.params)):
         raise TypeError("To differentiate a solve, every parameter must be float32 or float64.")
-    leaves, structure = jax.tree.flatten(problem)
+    leaves, structure = flatten(problem, None)
     changes = {
         i: change
         for i, change in enumerate(jax.tree.leaves(tangents[0]))

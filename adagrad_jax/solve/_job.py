@@ -13,7 +13,7 @@ from jax import Array
 from adagrad_jax._checks import check_count, check_nonnegative
 from adagrad_jax._numerics import is_inexact
 from adagrad_jax._reuse import Compiled, Traced, trace
-from adagrad_jax._trees import PyTree
+from adagrad_jax._trees import PyTree, flatten
 from adagrad_jax.geometry import Regulariser
 from adagrad_jax.solve import _data, _model
 from adagrad_jax.solve._data import Capacities, Sampler, Sampling
@@ -120,6 +120,7 @@ class Job:
         # A loss whose own state moves on is not one function, so its tangents bound nothing.
         stateless = not jax.tree.leaves(self.model[1])
         self.certify = stateless and may_give_gap(regulariser, params)
+        self._batches: dict[Capacities, PyTree] = {}
         self._losses: dict[tuple[Capacities | None, bool], Traced] = {}
         self._steppers: dict[Capacities | None, tuple[Method, Traced]] = {}
         self.problem = Problem(self._objective(), given, self._constraints())
@@ -132,7 +133,7 @@ class Job:
 
     def leaves(self) -> list[Any]:
         """Every number that the run depends on."""
-        method = self.stepper(self.sampler and self.sampler.capacities())
+        method = self.stepper(None if self.sampler is None else self.sampler.capacities())
         parts = method, self.problem, self.model, self.earlier, self.metrics, self.options.tol
         return jax.tree.leaves(parts)
 
@@ -165,8 +166,11 @@ class Job:
     def _batch(self, capacities: Capacities | None) -> PyTree:
         if capacities is None:
             return self.options.data
-        rows = jax.ShapeDtypeStruct((self.options.batch_size,), jnp.int32)
-        return _data.take_batch.eval_shape(self.options.data, rows, capacities)
+        if capacities not in self._batches:
+            rows = jax.ShapeDtypeStruct((self.options.batch_size,), jnp.int32)
+            shapes = _data.take_batch.eval_shape(self.options.data, rows, capacities)
+            self._batches[capacities] = shapes
+        return self._batches[capacities]
 
     def _trace_loss(self, capacities: Capacities | None, precise: bool) -> Traced:
         """The loss of a batch, or with no `capacities`, of all the data."""
@@ -192,7 +196,9 @@ class Job:
         measured = options.history != [] or options.tol is not None
         passes = self.sampler.whole_pass() if measured or precise or self.method.untuned else ()
         batches = [
-            Batches(self._trace_loss(room, precise), *jax.device_put((rows, weights)), room)
+            Batches(
+                self._trace_loss(room, precise), jax.device_put(rows), jax.device_put(weights), room
+            )
             for room, rows, weights in passes
         ]
         return Objective(options.data, None, batches)
@@ -248,5 +254,5 @@ def _precision(highest: bool) -> Any:
 
 def same_layout(first: PyTree, second: PyTree) -> bool:
     """Whether two trees have the same structure and shapes."""
-    (a, structure), (b, other) = jax.tree.flatten(first), jax.tree.flatten(second)
+    (a, structure), (b, other) = flatten(first, None), flatten(second, None)
     return structure == other and all(x.shape == np.shape(y) for x, y in zip(a, b, strict=True))

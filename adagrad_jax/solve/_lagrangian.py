@@ -75,6 +75,22 @@ class Constraints:
         zero = jnp.zeros((), zeros.dtype)
         return DualState(zeros, zeros, zeros, zero, zero + jnp.inf, jnp.zeros((), jnp.int32))
 
+    def may_be_convex(self, params: PyTree, model_state: PyTree) -> Array:
+        """Whether the equalities are affine, judged by their gradient at two irregular points."""
+        x = ravel(params)
+        if not self.is_equality.any():
+            return jnp.array(True)
+        mix = jnp.where(self.is_equality, probes(len(self.is_equality), 1, x.dtype)[0], 0)
+
+        def total(x: Array) -> Array:
+            values = self.function(unravel(x, params), model_state)
+            only = values._replace(inequalities=jax.tree.map(jnp.zeros_like, values.inequalities))
+            return jnp.sum(mix * ravel(only).astype(x.dtype))
+
+        points = x[None] + (1 + largest(x)) * probes(x.size, 2, x.dtype)
+        first, second = jax.lax.map(jax.grad(total), points)
+        return jnp.all(first == second)
+
     def violations(self, values: Array) -> Array:
         """By how much each constraint fails."""
         return jnp.where(self.is_equality, jnp.abs(values), jnp.maximum(values, 0))
@@ -131,15 +147,17 @@ class Constraints:
         opening = _STIFFNESS * change / (length * norms) / (length * norms)
 
         errors = jnp.abs(self.effective(dual, values))
-        stalled = (errors / norms > _SHRINK * dual.distance) & (
-            errors > 8 * self.rounding(dual, params)
-        )
-        stalled &= self.violations(values) > 0
+        noise, multipliers = self.rounding(dual, params), self.estimate(dual, values)
+        stalled = (errors / norms > _SHRINK * dual.distance) & (self.violations(values) > 8 * noise)
+        # A weight multiplies the rounding of its constraint, which then hides the multiplier.
+        blurred = (errors <= noise) & (multipliers != 0)
+        blurred &= dual.weights > opening / 1000
         limit = float(jnp.finfo(x.dtype).max) ** 0.5
         raised = stalled & (dual.stalls < _MOST_STALLS) & (dual.weights * errors < limit)
+        factor = jnp.where(raised, _RAISE, jnp.where(blurred, 0.5, 1.0))
         return DualState(
-            self.estimate(dual, values),
-            jnp.where(first, opening, jnp.where(raised, _RAISE, 1.0) * dual.weights),
+            multipliers,
+            jnp.where(first, opening, factor * dual.weights),
             norms,
             length,
             jnp.where(first, jnp.inf, jnp.max(errors / norms)),
@@ -161,10 +179,19 @@ class Constraints:
         excess, slope = jnp.sum(weights * values), pull_back(weights)[0]
         reach = float(jnp.finfo(x.dtype).eps) ** -0.35 * (jnp.linalg.norm(x) + dual.length)
         size = jnp.linalg.norm(slope)
-        far = unravel(x - reach * slope / _first_positive(size), params)
-        mended = size * jnp.linalg.norm(ravel(regulariser.project(far)) - x)
+
+        def visit(move: Array) -> tuple[Array, Array]:
+            there = regulariser.project(unravel(x + move, params))
+            return jnp.linalg.norm(ravel(there) - x), jnp.sum(weights * self(there, model_state))
+
+        # Two points to the side show where the sum is level but not least, as at a sphere's centre.
+        aside = probes(x.size, 1, x.dtype)[0] * dual.length / (4 * x.size**0.5)
+        moves = jnp.stack([-reach * slope / _first_positive(size), aside, -aside])
+        distances, sums = jax.lax.map(visit, moves)
+        mended = size * distances[0]
         noise = jnp.sum(jnp.abs(weights) * self.rounding(dual, params))
-        return (dual.stalls >= SUSPICIOUS_STALLS) & (excess > 2 * (mended + noise))
+        least = ~jnp.any(sums[1:] < excess - size * distances[1:] - 8 * noise - 1e-4 * excess)
+        return (dual.stalls >= SUSPICIOUS_STALLS) & least & (excess > 2 * (mended + noise))
 
 
 def _first_positive(*candidates: Array) -> Array:

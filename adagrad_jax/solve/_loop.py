@@ -20,7 +20,7 @@ from adagrad_jax.solve._exact import Exact
 from adagrad_jax.solve._lagrangian import SUSPICIOUS_STALLS
 from adagrad_jax.solve._method import Method, Oracle
 from adagrad_jax.solve._objective import Batches, value_and_grad
-from adagrad_jax.solve._problem import Evaluation, Problem, fingerprint
+from adagrad_jax.solve._problem import Evaluation, Problem, fingerprint, is_origin
 from adagrad_jax.solve._regulariser import AnyRegulariser, feasible, gives_gap
 from adagrad_jax.solve._verdict import Verdict, judge, meets, sample_of
 from adagrad_jax.solve.result import Checkpoint
@@ -52,7 +52,12 @@ def start(
     params = feasible(regulariser, params)
     state = jax.tree.map(lambda x: jnp.array(x, jax.typeof(x).dtype), method.init(problem, params))
     mean = _mean.start(params, is_lazy(state)) if average else None
-    bound = certificate.start(params, gives_gap(regulariser, params)) if certify else None
+    bound = None
+    if certify:
+        convex = problem.constraints is None or problem.constraints.may_be_convex(
+            params, model_state
+        )
+        bound = certificate.start(params, gives_gap(regulariser, params) & convex)
     # Only a bound and an untuned method remember anything that a new loss would make false.
     loss = (problem.objective, problem.constraints) if certify or method.untuned else None
     fingerprints = jnp.stack([fingerprint(loss), fingerprint(regulariser)])
@@ -111,11 +116,14 @@ def _checked_step(
     at = Evaluation(run.params, value, value, sparse.to_dense(oracle.grads), None)
     inside, bound = problem.regulariser.contains(run.params), run.certificate
     if bound is not None:
-        bound = certificate.update(problem.regulariser, bound, sample_of(problem, at, inside))
+        # The optimizer gets JAX's derivative at the origin, but that may be no subgradient.
+        trusted = at._replace(value=jnp.where(is_origin(run.params), jnp.nan, value))
+        bound = certificate.update(problem.regulariser, bound, sample_of(problem, trusted, inside))
     moved = moved._replace(certificate=bound)
     if tol is None:
         return moved, outcome
-    done = inside & meets(problem, at, bound, None, tol) & (run.steps >= wait)
+    hopeful = meets(problem, at, bound, None, tol) | (is_origin(run.params) & (bound is not None))
+    done = inside & hopeful & (run.steps >= wait)
     if bound is not None and run.certificate is not None:  # the gradient will be taken again
         run = run._replace(
             certificate=run.certificate._replace(

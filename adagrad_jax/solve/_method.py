@@ -2,11 +2,9 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from adagrad_jax._checks import is_concrete
 from adagrad_jax._reuse import Traced
 from adagrad_jax._trees import PyTree
 from adagrad_jax.solve._lagrangian import DualState
@@ -70,10 +68,3 @@ class Method:
     def saw_kinks(self, state: Any) -> Array:
         """Whether the loss is known not to be smooth near the answer."""
         return jnp.array(False)
-
-
-def choose(condition: Any, first: PyTree, second: PyTree) -> PyTree:
-    """One of two trees. On the host that compiles nothing."""
-    if is_concrete(condition):
-        return first if condition else second
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), first, second)

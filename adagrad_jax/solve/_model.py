@@ -33,5 +33,5 @@ def merge(params: PyTree, model_state: PyTree) -> PyTree:
     """The inverse of `split`, as a new model."""
     if model_state is None:
         return params
-    graph, *states = model_state[0], *jax.tree.map(lambda x: x, (model_state[1], params))
-    return _nnx().merge(graph, *states)
+    graph, carried = model_state
+    return _nnx().merge(graph, *jax.tree.map(lambda x: x, (carried, params)))

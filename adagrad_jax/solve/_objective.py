@@ -14,7 +14,7 @@ from jax import Array, lax
 from adagrad_jax import sparse
 from adagrad_jax._numerics import is_inexact, two_sum, widen
 from adagrad_jax._reuse import Traced
-from adagrad_jax._trees import PyTree
+from adagrad_jax._trees import PyTree, flatten
 from adagrad_jax.solve._data import Capacities, count_rows, take_batch
 
 
@@ -116,7 +116,7 @@ class Objective:
         weights: Any = batches.weights
         if len(batches.rows) == 1:
             return of_chunk(batches.rows[0], weights[0])
-        shapes, structure = jax.tree.flatten(jax.eval_shape(of_chunk, batches.rows[0], weights[0]))
+        shapes, structure = flatten(jax.eval_shape(of_chunk, batches.rows[0], weights[0]))
         zeros = [(jnp.zeros_like(x), jnp.zeros_like(x)) for x in shapes]
         sums = lax.scan(add, zeros, (batches.rows, weights))[0]
         return structure.unflatten(total for total, _ in sums)

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from adagrad_jax._numerics import scalar_dtype
-from adagrad_jax._trees import PyTree
-from adagrad_jax.solve._flat import scramble
+from adagrad_jax._numerics import is_inexact, scalar_dtype
+from adagrad_jax._trees import PyTree, flatten
+from adagrad_jax.solve._flat import largest, probes, scramble
 from adagrad_jax.solve._lagrangian import Constraints, DualState
 from adagrad_jax.solve._objective import Objective
 from adagrad_jax.solve._regulariser import AnyRegulariser
@@ -47,16 +47,35 @@ class Problem:
         self, params: PyTree, model_state: PyTree, dual: DualState | None
     ) -> tuple[Evaluation, PyTree]:
         """One exact gradient, and the model's next state."""
-        loss, grads, next_state = self.objective.value_and_grad(params, model_state)
+        beside = self._off_the_origin(params)
+        loss, grads, next_state = self.objective.value_and_grad(beside, model_state)
         constraints = self.constraints
         if constraints is None or dual is None:
             return Evaluation(params, loss, loss, grads, None), next_state
-        values, pull_back = jax.vjp(lambda x: constraints(x, model_state), params)
-        # Where no multiplier acts, a constraint's gradient may be undefined, as a norm's is at 0.
+        values, pull_back = jax.vjp(lambda x: constraints(x, model_state), beside)
         forces = pull_back(constraints.estimate(dual, values))[0]
-        grads = jax.tree.map(lambda g, f: g + jnp.where(jnp.isnan(f), 0, f), grads, forces)
+        grads = jax.tree.map(jnp.add, grads, forces)
         value = loss.astype(values.dtype) + constraints.term(dual, values)
         return Evaluation(params, loss, value, grads, values), next_state
+
+    def _off_the_origin(self, params: PyTree) -> PyTree:
+        """`params`, but for the origin, which becomes a point too near it to matter.
+
+        There every linear function ties with zero. JAX's derivatives of `abs` and `maximum` at a
+        tie do not add up to a subgradient, even in a smooth formula such as the logistic loss's.
+        """
+        at_origin = is_origin(params)
+
+        def nudge(x: Any, bounds: tuple[Any, Any]) -> Any:
+            if not is_inexact(x) or jnp.iscomplexobj(x):
+                return x
+            offset = 1e-18 * jnp.abs(probes(x.size, 1, x.dtype)).reshape(x.shape)
+            if bounds[1] is not None:
+                offset = jnp.where(jnp.broadcast_to(bounds[1], x.shape) > 0, offset, -offset)
+            return x + jnp.where(at_origin, offset, 0)
+
+        leaves, structure = flatten(params)
+        return structure.unflatten(map(nudge, leaves, self.regulariser.bounds(params)))
 
     def with_penalty(self, value: Array, params: PyTree) -> Array:
         """`value` plus the penalty at `params`."""
@@ -64,6 +83,11 @@ class Problem:
             return value
         dtype = scalar_dtype((value, params))
         return value.astype(dtype) + self.regulariser.value(params).astype(dtype)
+
+
+def is_origin(params: PyTree) -> Array:
+    """Whether every floating-point entry is zero."""
+    return largest([x for x in jax.tree.leaves(params) if is_inexact(x)]) == 0
 
 
 def fingerprint(tree: PyTree) -> Array:

@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from adagrad_jax.solve._branches import when
+
 Prox = Callable[[Array, Array], Array]
 """The proximal step from a vector, in a diagonal metric."""
 
@@ -133,18 +135,18 @@ def minimiser(model: Curvature, x: Array, grad: Array, prox: Prox | None) -> tup
     metric, root = model.metric, jnp.sqrt(model.metric)
     solve = _newton_solver(model, root)
 
-    def refine(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+    def refine(carry: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
         count, u, target, slope = carry
         z, tangent = jax.linearize(lambda u: prox(u, metric), u)
         force = grad + metric * (u - z)
         move, residual = root * (z - x), root * (z - x + _inverse_times(model, force))
         found, error, length = jnp.sum(force * (z - x)), jnp.sum(residual**2), jnp.sum(move**2)
         last = (count == _NEWTON_STEPS) | ((count > 0) & ~(error > 1e-4 * length))
-        u = lax.cond(
-            last,
-            lambda: u,
-            lambda: u - solve(lambda v: v - root * tangent(v / root), residual) / root,
-        )
+
+        def newton(u: Array) -> Array:
+            return u - solve(lambda v: v - root * tangent(v / root), residual) / root
+
+        u = when(~last, newton, u)
         count = jnp.where(last, -1, count + 1)
         return count, u, jnp.where(found < 0, z, target), jnp.where(found < 0, found, slope)
 

@@ -12,7 +12,7 @@ from adagrad_jax._numerics import is_inexact, real_like, scalar_dtype, widen
 from adagrad_jax._reuse import Traced, is_data, trace
 from adagrad_jax._trees import PyTree, flatten, is_none
 from adagrad_jax.geometry import Regulariser
-from adagrad_jax.penalties import L1, ElasticNet, GroupLasso, Penalty
+from adagrad_jax.penalties import L1, ElasticNet, GroupLasso
 from adagrad_jax.sets import Box, ConvexSet
 from adagrad_jax.solve._flat import largest, probes
 
@@ -53,16 +53,9 @@ def weights_like(params: PyTree, weight: Any) -> PyTree:
     return jax.tree.map(lambda x: jnp.zeros_like(x.real) + real_like(weight, x), params)
 
 
-def _is_users(node: Any) -> bool:
-    ours = type(node).__module__.startswith("adagrad_jax.")
-    return isinstance(node, ConvexSet | Penalty) and not ours
-
-
 def as_argument(regulariser: Regulariser, params: PyTree) -> AnyRegulariser:
     """The regulariser as a pytree of numbers, which means now what the user's objects mean now."""
-    if is_data(
-        jax.tree.map(lambda x: "own" if _is_users(x) else x, regulariser, is_leaf=_is_users)
-    ):
+    if is_data(regulariser):
         return jax.tree.map(lambda x: float(x) if isinstance(x, np.floating) else x, regulariser)
     wide, weights = jax.eval_shape(lambda p: (w := floats(p, p), weights_like(w, 1)), params)
     try:

@@ -4,15 +4,15 @@ import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from adagrad_jax._checks import is_concrete
 from adagrad_jax._reuse import Compiled
 from adagrad_jax.solve import _loop
+from adagrad_jax.solve._branches import choose, on_host
 from adagrad_jax.solve._exact import Exact
 from adagrad_jax.solve._job import Job, same_layout
-from adagrad_jax.solve._method import Method, choose
+from adagrad_jax.solve._method import Method
 from adagrad_jax.solve._problem import Problem
 from adagrad_jax.solve.result import Checkpoint
 
@@ -50,8 +50,7 @@ def begin(
 
 def _join(method: Method, fresh: Checkpoint, earlier: Checkpoint) -> tuple[Checkpoint, Any]:
     """Keeps of an earlier run whatever still holds for the problem of a fresh one."""
-    on = np if is_concrete(earlier.fingerprints, fresh.fingerprints) else jnp
-    before, now = on.asarray(earlier.fingerprints), on.asarray(fresh.fingerprints)
+    before, now = on_host((earlier.fingerprints, fresh.fingerprints))
     same_loss, same_regulariser = before == now
     same, unknown = same_loss & same_regulariser, before[0] == 0
     run = fresh._replace(steps=earlier.steps)

@@ -109,7 +109,8 @@ class Sampled(Method):
         params = problem.regulariser.prox(params, metric)
         mean = add_to_average(state.mean, run.params, state.mean.count + 1)
         state = state._replace(count=state.count + 1, squares=squares, mean=mean)
-        return *lax.cond(ends_stage(state.count), next_stage, lambda *a: a, params, state), None
+        params, state = lax.cond(ends_stage(state.count), next_stage, lambda *a: a, params, state)
+        return params, state, None
 
     def answer(self, problem: Problem, run: Checkpoint) -> PyTree:
         """The better of the best point and this stage's average."""

@@ -76,8 +76,8 @@ def _solve(
         return run, _loop.next_pause(run.steps), going, found
 
     @jax.jit  # so that it is traced once
-    def measure(*args: Any) -> Measurement:
-        return _loop.measure(*args, None, evaluate=True)
+    def measure(run: Checkpoint, method: Method, problem: Problem, tol: Any) -> Measurement:
+        return _loop.measure(run, method, problem, tol, None, evaluate=True)
 
     blank = jax.tree.map(jnp.zeros_like, measure.eval_shape(run, method, problem, tol))
     run, _, _, found = lax.while_loop(lambda c: c[2], attempt, (run, run.steps, True, blank))
@@ -97,7 +97,7 @@ def solve(job: Job) -> Result:
     """The result of a job, whose `params`, `loss` and `multipliers` have implicit derivatives."""
     options, tol = job.options, _frozen(job.options.tol)
     refuse_host_options(options)
-    run, problem, _ = _resume.begin(job, *_frozen((job.method, job.problem)), None, _frozen)
+    run, problem, _ = _resume.begin(job, _frozen(job.method), _frozen(job.problem), None, _frozen)
     method = _frozen(job.stepper(None)[0])
     run, found = _solve(run, method, problem, tol, np.int32(options.steps))
     verdict, model_state = found.verdict, run.model_state
@@ -114,8 +114,8 @@ def solve(job: Job) -> Result:
     )
 
     metrics = job.metrics and job.metrics(params, model_state)
-    last = History(run.steps, loss, average_loss, verdict.gap, metrics)
-    history = jax.tree.map(lambda x: jnp.asarray(x)[None][: int(options.history != [])], last)
+    last, kept = (run.steps, loss, average_loss, verdict.gap, metrics), int(options.history != [])
+    history = History(*jax.tree.map(lambda x: jnp.asarray(x)[None][:kept], last))
     return Result(
         params=_model.merge(params, model_state),
         loss=loss,

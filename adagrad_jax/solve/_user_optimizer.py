@@ -6,12 +6,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
 from adagrad_jax import sparse
 from adagrad_jax._reuse import Bound, Traced, bind, is_data, trace
-from adagrad_jax._trees import PyTree
+from adagrad_jax._trees import PyTree, nodes_of_type
+from adagrad_jax.geometry import Regulariser
 from adagrad_jax.solve._method import Method, Oracle
 from adagrad_jax.solve._problem import Problem
 from adagrad_jax.solve._regulariser import AnyRegulariser, as_argument
@@ -62,7 +64,12 @@ class UserOptimizer(Method):
         """Traces all but the update."""
 
         def problem(rate: Any, params: PyTree, state: Any) -> AnyRegulariser:
-            return as_argument(problem_of(build(rate), state, params), params)
+            optimizer = build(rate)
+            update = transformation.as_argument(optimizer).update
+            if is_data(update) and not any(nodes_of_type(update, Regulariser)):
+                return Regulariser()  # all its steps are in plain view, so none need be asked
+            found = as_argument(problem_of(optimizer, state, params), params)
+            return jax.tree.map(_captured, found)
 
         def setup(rate: Any, params: PyTree) -> tuple[Any, AnyRegulariser]:
             state = transformation.as_argument(build(rate)).init(params)
@@ -136,6 +143,11 @@ class UserOptimizer(Method):
     def warm_state(self, fresh: Any, earlier: Any, same_loss: Any) -> Any:
         """The optimizer goes on with all that it has learnt."""
         return earlier
+
+
+def _captured(leaf: Any) -> Any:
+    """A number as an array that a trace takes as an argument, so a new one compiles nothing."""
+    return jnp.asarray(np.array([leaf]))[0] if isinstance(leaf, float) else leaf
 
 
 def _as_dtype_of(new: Any, old: Array) -> Array:

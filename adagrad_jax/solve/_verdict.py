@@ -9,10 +9,11 @@ from jax import Array, lax
 from adagrad_jax._numerics import is_inexact, scalar_dtype, widen
 from adagrad_jax._trees import PyTree
 from adagrad_jax.solve import certificate
+from adagrad_jax.solve._branches import when
 from adagrad_jax.solve._flat import largest
 from adagrad_jax.solve._lagrangian import DualState
 from adagrad_jax.solve._method import Method
-from adagrad_jax.solve._problem import Evaluation, Problem
+from adagrad_jax.solve._problem import Evaluation, Problem, is_origin
 from adagrad_jax.solve._regulariser import stationarity
 from adagrad_jax.solve.certificate import CertificateState
 from adagrad_jax.solve.result import (
@@ -118,11 +119,13 @@ def judge(
             violation = lax.cond(inside, lambda: violation, lambda: _distance(problem, params))
     finite = jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(params)]).all()
     code = jnp.int32(FINISHED if tol is None else RAN_OUT)
-    loss = gap = multipliers = None
+    value_of, loss, gap, multipliers = problem.objective.value, None, None, None
 
     if tol is not None or bound is not None or dual is not None:
         at, _ = problem.evaluate(params, run.model_state, dual)
-        loss = problem.with_penalty(at.loss, params)
+        # `evaluate` looks just beside the origin, but the loss to report is the one at it.
+        loss = when(is_origin(params), lambda _: value_of(params, run.model_state), at.loss)
+        loss = problem.with_penalty(loss, params)
         if bound is not None:
             if average is not None:
                 there, _ = problem.evaluate(average, run.model_state, dual)
@@ -138,7 +141,7 @@ def judge(
         if tol is not None:
             code = jnp.where(inside & meets(problem, at, bound, dual, tol), CONVERGED, code)
     elif evaluate:
-        loss = problem.with_penalty(problem.objective.value(params, run.model_state), params)
+        loss = problem.with_penalty(value_of(params, run.model_state), params)
 
     code = jnp.where(finite if loss is None else finite & jnp.isfinite(loss), code, DIVERGED)
     return Verdict(params, code, loss, gap, inside, violation, multipliers, bound)

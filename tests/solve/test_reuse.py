@@ -71,11 +71,12 @@ def test_a_sweep_reads_its_method_when_it_is_called():
 
 
 def test_a_schedule_and_a_set_are_read_again():
+    @jax.tree_util.register_static  # a pytree of the user's is no more trusted than a function
     class Floor(aj.sets.ConvexSet):
         def project_vector(self, y, metric):
             return jnp.maximum(y, floor)
 
-    tx = aj.sgd(lambda count: rate, constraint=Floor())
+    tx = aj.sgd(jax.tree_util.Partial(lambda count: rate), constraint=Floor())
     for rate, floor in ((1.0, -5.0), (2.0, -5.0), (2.0, -0.5)):
         assert aj.minimize(jnp.sum, 0.0, tx, steps=1).params == max(-rate, floor)
 

@@ -100,7 +100,20 @@ def test_a_derivative_that_is_no_subgradient_gives_no_false_bound():
 
     result = aj.minimize(loss, np.zeros(64), constraint=sets.L1Ball(), steps=500, tol=1e-4)
     assert result.converged
+    assert result.gap <= 1e-4
     assert result.loss == pytest.approx(0.4514, abs=1e-4)
+
+
+@pytest.mark.parametrize("how", ["constraint", "optimizer"])
+def test_a_false_zero_derivative_at_the_start_is_not_believed(how):
+    def loss(x):  # softplus(x) + x / 2, whose derivative at 0 is 1, and by JAX 0
+        return jnp.sum(jax.nn.relu(x) + jnp.log1p(jnp.exp(-jnp.abs(x))) + x / 2)
+
+    box = sets.Box(-1.0, 1.0)
+    options = {how: box if how == "constraint" else aj.sgd(0.05, constraint=box)}
+    result = aj.minimize(loss, X0, steps=50, tol=1e-3, **options)
+    assert result.converged == (how == "constraint")
+    assert result.gap >= result.loss - loss(X0 - 1)
 
 
 def wavy(x):
@@ -214,7 +227,7 @@ def case(kind, h, c, size):
         ("lasso", "wrapped"),
     ],
 )
-def test_converged_is_true_at_any_scale_and_after_any_resume(kind, method):
+def test_converged_is_true_at_any_scale_and_after_any_resume(kind, method, compilations):
     rng, result, successes = np.random.default_rng(0), np.zeros(4), 0
     for trial in range(40):
         size, height = (float(np.float32(s)) for s in 10 ** rng.uniform(-6, 9, 2))
@@ -224,7 +237,7 @@ def test_converged_is_true_at_any_scale_and_after_any_resume(kind, method):
         if method in ("adagrad", "wrapped"):
             tx = aj.adagrad(size, eps=0.0, **options)
             if method == "wrapped":  # whose numbers are in its state
-                tx = optax.inject_hyperparams(nonnegative_lasso)(size, options["penalty"].l1)
+                tx = in_the_state(np.array([size, options["penalty"].l1]))
             options = {"optimizer": tx}
         tol = 10 ** rng.uniform(-4, -1) * height / (1 if least is None else size)
         result = aj.minimize(
@@ -239,6 +252,8 @@ def test_converged_is_true_at_any_scale_and_after_any_resume(kind, method):
         x = np.asarray(result.params, float)
         excess = (h * ((x - c) ** 2 - (best - c) ** 2)).sum() / 2
         assert result.gap is None or result.gap >= excess
+        assert trial < 2 or not compilations
+        compilations.clear()
         if result.converged:
             successes += 1
             assert violation(x) <= 1e-5 * max(size, np.abs(x).max())
@@ -247,8 +262,11 @@ def test_converged_is_true_at_any_scale_and_after_any_resume(kind, method):
     assert successes >= 5
 
 
-def nonnegative_lasso(rate, l1):
-    return aj.adagrad(rate, eps=0.0, constraint=sets.NonNegative(), penalty=aj.penalties.L1(l1))
+@optax.inject_hyperparams
+def in_the_state(numbers):
+    lasso = aj.penalties.L1(numbers[1])
+    rate = lambda count: numbers[0] / (1 + count // 300)  # noqa: E731
+    return aj.adagrad(rate, eps=0.0, constraint=sets.NonNegative(), penalty=lasso)
 
 
 @pytest.mark.parametrize("batch_size", [None, 1])
