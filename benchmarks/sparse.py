@@ -66,7 +66,7 @@ def fbgemm_loop(method, rows, batches, targets):
 
 
 def tables(report):
-    flat = []
+    flat, rowwise = [], []
     for rows, width, count, zipf in (
         (10**6, 64, 4096, True),
         (10**6, 64, 4096, False),
@@ -113,13 +113,10 @@ def tables(report):
                 report.speedup(
                     f"Sparse AdaGrad, 1e6 x 64, against {peer}", [t[peer] / t["ours"]], **goal
                 )
-            report.speedup(
-                "Row-wise AdaGrad, 1e6 x 64, against FBGEMM",
-                [t["FBGEMM row-wise"] / t["row-wise"]],
-                aim=1,
-            )
+        rowwise.append(t["FBGEMM row-wise"] / t["row-wise"])
         if (width, count) == (16, 4096):
             flat.append((t["ours"], temporary))
+    report.speedup("Row-wise AdaGrad, every shape, against FBGEMM", rowwise, must=1.5, aim=2)
     slower, larger = np.divide(flat[1], flat[0])
     report.check(
         "Sparse step, 1e7 rows over 1e4",

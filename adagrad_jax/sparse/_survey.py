@@ -33,11 +33,13 @@ class Survey:
     Attributes:
         looked_up: The inputs that are indexed with ids, perhaps after other operations.
         other_uses: For an input, the first operation behind the loss that mixes most of its rows.
+        read_otherwise: The inputs whose rows are mixed anywhere, behind the loss or not.
     """
 
     def __init__(self, program: Program) -> None:
         self.looked_up: set[int] = set()
         self.other_uses: dict[int, str] = {}
+        self.read_otherwise: set[int] = set()
         self._sizes = [_size(atom) for atom in program.inputs]
         inputs = [frozenset([i]) for i in range(len(program.inputs))]
         self._walk(program, inputs, program.outputs[:1], None)
@@ -75,8 +77,9 @@ class Survey:
             for position, atom in enumerate(equation.invars):
                 if used[position] and _stands_for(equation, position):
                     known[equation.outvars[0]] = tables(equation.outvars)[0] | used[position]
-                if any(matters) and not is_rowwise(equation) and not is_lookup(equation):
-                    for table in used[position]:
+                if not is_rowwise(equation) and not is_lookup(equation):
+                    self.read_otherwise |= used[position]
+                    for table in used[position] if any(matters) else ():
                         if 2 * _size(atom) > self._sizes[table] and name != "transpose":
                             self._blame(table, equation, call)
         return tables(program.outputs)

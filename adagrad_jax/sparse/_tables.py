@@ -52,8 +52,11 @@ class Selection:
     leading: dict[Path, tuple[int, ...]]
 
     @classmethod
-    def of(cls, updates: PyTree, params: PyTree, marks: PyTree) -> "Selection":
-        """Merges the duplicates in each sparse gradient, and reads its rows."""
+    def of(cls, updates: PyTree, params: PyTree, marks: PyTree, *, timed: bool) -> "Selection":
+        """Merges the duplicates in each sparse gradient, and reads its rows.
+
+        Unless `timed`, the marks hold no times, and are not read.
+        """
         structure, rows, leading = structure_of(marks), {}, {}
         grads, leaves, used = map(list, nodes_at_leaves(marks, updates, params, marks))
         for i, (path, last) in enumerate(by_path(marks).items()):
@@ -61,7 +64,7 @@ class Selection:
             if isinstance(grad, RowSparse):
                 _check_shape(path, grad, leaf, last)
                 depth, leading[path] = grad.depth, grad.shape[: grad.depth]
-                ids, merged, last, used[i] = _merge(grad, last)
+                ids, merged, last, used[i] = _merge(grad, last, timed)
                 grads[i] = _ranked(merged, depth)
                 rows[path] = Rows((grad.num_rows, *grads[i].shape[1:]), ids, _ranked(last, depth))
                 leaves[i] = None if leaf is None else _read(leaf, ids, depth)
@@ -145,7 +148,7 @@ class Selection:
         return structure_of(self.marks).unflatten(marks.values())
 
 
-def _merge(grad: RowSparse, marks: Array) -> tuple[Array, Array, Array, Array]:
+def _merge(grad: RowSparse, marks: Array, timed: bool) -> tuple[Array, Array, Array, Array]:
     """Sums duplicate rows without sorting.
 
     Returns distinct ids, their rows, the marks that those rows had, and the used-up marks.
@@ -163,6 +166,7 @@ def _merge(grad: RowSparse, marks: Array) -> tuple[Array, Array, Array, Array]:
         return distinct, sum_into(ids, padding), lax.collapse(replicated(marks), 0, depth), marks
     # Each entry writes its position to its row's mark. One wins, and the others add to it.
     last, positions = take_rows(marks, ids, "clip", depth=depth), jnp.arange(size, dtype=jnp.int32)
+    last = last if timed else jnp.zeros_like(last)
     # No mark is negative. Depending on the read keeps it first; otherwise XLA copies the marks.
     claims = jnp.where(last < 0, 0, jnp.expand_dims(positions, within))
     marks = put_rows(marks, ids, claims, depth=depth)

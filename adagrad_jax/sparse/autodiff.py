@@ -21,6 +21,7 @@ from adagrad_jax.sparse._entries import Entries
 from adagrad_jax.sparse._evaluate import run
 from adagrad_jax.sparse._jaxprs import Program, shape_of
 from adagrad_jax.sparse._linear import Form
+from adagrad_jax.sparse._ordering import after_reads
 from adagrad_jax.sparse._plan import Plan
 from adagrad_jax.sparse._rowwise import View
 from adagrad_jax.sparse._survey import LARGE, Survey
@@ -116,9 +117,9 @@ def _floats(params: PyTree) -> tuple[dict[Path, Any], dict[Path, Any]]:
     return floats, blanks
 
 
-def _choose(plan: Plan, paths: list[Path], named: set[Path] | None) -> list[Form]:
+def _choose(plan: Plan, survey: Survey, paths: list[Path], named: set[Path] | None) -> list[Form]:
     """The form of the gradient of each input."""
-    program, survey = plan.program, Survey(plan.program)
+    program = plan.program
     chosen: list[Form] = []
     for i, (path, form) in enumerate(zip(paths, plan.forms(program.outputs[1:]), strict=False)):
         shape = shape_of(program.inputs[i])
@@ -170,19 +171,23 @@ def _of_tree(fun: Callable[[Any], Any], params: PyTree, tables: Any) -> tuple[An
         return value, *gradients, *arrays.values()
 
     program = Program(jax.make_jaxpr(differentiate)(*floats.values()))
-    plan = Plan(program, [None] * len(floats))
-    forms = _choose(plan, list(floats), named)
+    plan, survey = Plan(program, [None] * len(floats)), Survey(program)
+    forms = _choose(plan, survey, list(floats), named)
     wanted = [None, *forms] + [None] * (len(program.outputs) - len(forms) - 1)
     plan.require([form is not None for form in wanted])
     inputs = [View(x, form is not None) for x, form in zip(floats.values(), forms, strict=True)]
     value, *results = run(plan, inputs, wanted)
 
-    for path, atom, result in zip(floats, program.outputs[1:], results, strict=False):
+    results, reported = results[: len(floats)], list(map(jnp.asarray, results[len(floats) :]))
+    for i, (path, result) in enumerate(zip(floats, results, strict=True)):
         if isinstance(result, Entries):
+            atom = program.outputs[1 + i]
+            if i in survey.read_otherwise:
+                result, reported = after_reads(result, reported)
             rows = varying(result.without_padding(shape_of(atom)), varying_axes(atom.aval))
             result = RowSparse(result.ids, rows, shape_of(atom)[: result.depth(shape_of(atom))])
         grads[path] = result if isinstance(result, RowSparse) else jnp.asarray(result)
-    arrays = iter(results[len(floats) :])
-    aux = [jnp.asarray(next(arrays)) if isinstance(x, jax.Array) else x for x in aux_leaves]
+    arrays = iter(reported)
+    aux = [next(arrays) if isinstance(x, jax.Array) else x for x in aux_leaves]
     gradient = structure.unflatten(grads[path] for path in leaves)
     return (jnp.asarray(value), aux_structure.unflatten(aux)), gradient

@@ -18,7 +18,7 @@ from adagrad_jax.sparse._tables import Selection, new_marks
 from adagrad_jax.stepping.channel import Clock, Envelope, Rows, TouchedRows, disclose, enclose
 from adagrad_jax.stepping.inquiry import if_answered, inquire
 from adagrad_jax.stepping.rule import StepState
-from adagrad_jax.stepping.timing import new_clock, plan_clock
+from adagrad_jax.stepping.timing import is_timed, new_clock, plan_clock
 from adagrad_jax.stepping.transformation import Transformation, Update, as_argument
 
 
@@ -34,8 +34,8 @@ class LazyState(NamedTuple):
 
     Attributes:
         count: The steps taken.
-        marks: For each row of each leaf, the count when it was last up to date. Within a step it is
-            scratch space for merging duplicates.
+        marks: For each row of each leaf, the count when it was last up to date, if a step needs
+            that. Within a step it is scratch space for merging duplicates.
         inner: The wrapped optimizer's state, for the whole tables; in a `ClockedState` if need be.
     """
 
@@ -160,6 +160,20 @@ def _with_rows(parts: ClockedState, rows: PyTree) -> ClockedState:
     return ClockedState(state, tuple(clock and clock._replace(stamps=own) for clock, own in pairs))
 
 
+def _is_timed(
+    update: optax.TransformUpdateExtraArgsFn,
+    state: optax.OptState,
+    params: PyTree,
+    extra_args: dict[str, Any],
+) -> bool:
+    """Whether a step may ask how long a row was idle. If none does, the marks need no upkeep."""
+    if params is None:
+        return True
+    inner = Transformation(None, update)
+    answers = if_answered(lambda: inquire(is_timed, inner, state, params, **extra_args))
+    return answers is None or any(answers)
+
+
 def _update(
     update: optax.TransformUpdateExtraArgsFn,
     updates: PyTree,
@@ -172,7 +186,8 @@ def _update(
         updates, inner = update(updates, whole.state, params, **extra_args)
         return updates, state.with_parts(whole._replace(state=inner))
 
-    selection = Selection.of(updates, params, state.marks)
+    timed = _is_timed(update, whole.state, params, extra_args)
+    selection = Selection.of(updates, params, state.marks, timed=timed)
     if selection.tables():
         audit(update, selection, whole.state, whole.clocks, extra_args)
     compact = _with_rows(whole, selection.read(_rows_in(whole)))
@@ -183,5 +198,6 @@ def _update(
     whole = _with_rows(compact, selection.write(_rows_in(whole), _rows_in(compact)))
     stepped = delivered(replies)
     count = jnp.where(stepped, optax.safe_increment(state.count), state.count)
-    state = LazyState(count, selection.marked(count, stepped), state.inner)
+    marks = selection.marked(count, stepped) if timed else selection.marks
+    state = LazyState(count, marks, state.inner)
     return selection.scattered(updates), state.with_parts(whole)

@@ -151,9 +151,9 @@ def test_lookups_give_the_dense_values_and_hold_nothing_of_the_tables_size(looku
 @pytest.mark.parametrize("name", OTHER_USES)
 def test_any_other_use_gives_the_dense_gradient_and_says_why(name):
     loss, params = objective(lambda p: OTHER_USES[name](p["table"])), {"table": table(ROWS, 3)}
+    step = jax.jit(aj.sparse.grad(loss))
     cause = rf"`{name}` uses it, at .*test_autodiff\.py:\d+"
     with pytest.warns(UserWarning, match=rf"params\['table'\] is looked up, but {cause}") as caught:
-        step = jax.jit(aj.sparse.grad(loss))
         grads = [step(params), step(params)]
     assert len(caught) == 1
     chex.assert_trees_all_close(grads[0], jax.jit(jax.grad(loss))(params), atol=1e-4)
@@ -198,6 +198,18 @@ def test_a_table_may_be_measured_in_aux_and_have_a_learned_scale():
     assert isinstance(grads["table"], RowSparse)
     expected = jax.jit(jax.grad(with_norm, has_aux=True))(params)
     chex.assert_trees_all_close((to_dense(grads), norm), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("reported", [True, False])
+def test_a_norm_in_aux_copies_no_table_and_is_free_unless_it_is_used(reported):
+    def step(t):
+        loss = aj.sparse.grad(lambda t: (jnp.sin(t[VALID]).sum(), jnp.linalg.norm(t)), has_aux=True)
+        grads, norm = loss(t)
+        return t - grads, norm if reported else None
+
+    lowered = jax.jit(step, donate_argnums=0).lower(table(ROWS, 8))
+    assert ("sqrt" in lowered.as_text()) == reported
+    assert not re.search(rf"\[{ROWS},8\]\S* copy\(", lowered.compile().as_text())
 
 
 def test_recomputation_is_kept():

@@ -1,5 +1,7 @@
 """`sparse.grad` equals `jax.grad` under and around every transformation, on random programs."""
 
+import functools
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -63,8 +65,8 @@ def draw(seed, scale=1.0, custom=True):
     return lambda t, ids: scale * jnp.sum(jnp.sin(read(t, ids.ravel()))), table, ids
 
 
-def sparse_grad(loss):
-    return aj.sparse.grad(loss, tables=True)
+def sparse_grad(loss, **options):
+    return aj.sparse.grad(loss, tables=True, **options)
 
 
 def mesh_of(kind=AxisType.Auto, shape=(DEVICES,), names=("x",)):
@@ -86,6 +88,11 @@ def alone(g, f, t, i):
 
 def twice(g, f, t, i):
     return jax.grad(lambda t: jnp.sum(to_dense(g(f)(t, i)) ** 2))(t)
+
+
+def with_norm(g, f, t, i):
+    grads, norm = g(lambda t: (f(t, i), jnp.linalg.norm(t)), has_aux=True)(t)
+    return jnp.sum(to_dense(grads) ** 2) + norm
 
 
 def under_shard_map(table, result, check_vma, loss=lambda f: f, after=lambda grads: grads):
@@ -118,6 +125,9 @@ TRANSFORMATIONS = {
     "grad of grad": twice,
     "remat": lambda g, f, t, i: twice(lambda f: jax.checkpoint(g(f)), f, t, i),
     "scan": lambda g, f, t, i: lax.scan(lambda t, i: (t - g(f)(t, i), g(f)(t, i)), t, i[:2]),
+    "statistic": lambda g, f, t, i: jax.vmap(
+        jax.grad(functools.partial(with_norm, g, f)), (None, 0)
+    )(t, i[:2]),
     "inner grad": lambda g, f, t, i: g(
         lambda t: jax.grad(lambda s: f(s * t, i))(jnp.float32(0.7)) ** 2
     )(t),
