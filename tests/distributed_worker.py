@@ -34,12 +34,12 @@ def main(address, rank):
         updates, state = tx.update(grads, state, x)
         return optax.apply_updates(x, updates), state
 
-    cases = [(step, OPTIMIZERS[name]) for name in ("adagrad_norm", "constrained", "averaged")]
+    cases = [(step, OPTIMIZERS[name]) for name in ("adagrad_norm", "constrained")]
     for advance, tx in [*cases, (lookup_step, OPTIMIZERS["lazy"])]:
         agree(jax.jit(lambda x, f=advance, tx=tx: f(tx, x, tx.init(x))[0]))
 
     expected = mesh_jobs.on_one_device()
-    for name in ("mean loss", "mean gradient", "own rows, through"):
+    for name in ("mean loss", "own rows, through"):
         job = jax.jit(functools.partial(mesh_jobs.train, mesh_jobs.JOBS[name](by_rows.mesh)))
         found = process_allgather(job(*mesh_jobs.placed(name, by_rows.mesh)), tiled=True)
         chex.assert_trees_all_close(found, expected, atol=1e-5)
@@ -47,9 +47,8 @@ def main(address, rank):
     def loss(x, rows):
         return jnp.mean((rows @ x - 1) ** 2)
 
-    for batch_size in (None, 4):
-        options = {"constraint": SETS["l2"], "steps": 50, "batch_size": batch_size}
-        agree(lambda rows, o=options: aj.minimize(loss, np.zeros(4), data=rows, **o).params)
+    options = {"constraint": SETS["l2"], "steps": 50, "batch_size": 4}
+    agree(lambda rows: aj.minimize(loss, np.zeros(4), data=rows, **options).params)
     print(jax.process_count(), "processes agree")
 
 

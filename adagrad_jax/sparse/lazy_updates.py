@@ -16,7 +16,7 @@ from adagrad_jax.primitives.averaging import AverageState
 from adagrad_jax.sparse._audit import audit
 from adagrad_jax.sparse._tables import Selection, new_marks
 from adagrad_jax.stepping.channel import Clock, Envelope, Rows, TouchedRows, disclose, enclose
-from adagrad_jax.stepping.inquiry import if_answered, inquire
+from adagrad_jax.stepping.inquiry import Report, if_answered, inquire
 from adagrad_jax.stepping.rule import StepState
 from adagrad_jax.stepping.timing import is_timed, new_clock, plan_clock
 from adagrad_jax.stepping.transformation import Transformation, Update, as_argument
@@ -169,8 +169,12 @@ def _is_timed(
     """Whether a step may ask how long a row was idle. If none does, the marks need no upkeep."""
     if params is None:
         return True
+
+    def asks(report: Report) -> bool:
+        return is_timed(report) or report.step.rule.locate is not None
+
     inner = Transformation(None, update)
-    answers = if_answered(lambda: inquire(is_timed, inner, state, params, **extra_args))
+    answers = if_answered(lambda: inquire(asks, inner, state, params, **extra_args))
     return answers is None or any(answers)
 
 
@@ -186,7 +190,9 @@ def _update(
         updates, inner = update(updates, whole.state, params, **extra_args)
         return updates, state.with_parts(whole._replace(state=inner))
 
-    timed = _is_timed(update, whole.state, params, extra_args)
+    timed = isinstance(state.inner, ClockedState) or _is_timed(
+        update, whole.state, params, extra_args
+    )
     selection = Selection.of(updates, params, state.marks, timed=timed)
     if selection.tables():
         audit(update, selection, whole.state, whole.clocks, extra_args)
