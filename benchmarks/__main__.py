@@ -12,13 +12,23 @@ from tabulate import tabulate
 
 from benchmarks.harness import Report
 
-SUITES = ("dense", "constrained", "sparse", "runs", "solvers", "accuracy")
+SUITES = (
+    "networks",
+    "solvers",
+    "recommender",
+    "sparse",
+    "sparse_patterns",
+    "constrained",
+    "dense",
+    "runs",
+    "accuracy",
+)
 
 
 def main():
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; by default all")
-    parser.add_argument("--data-dir", type=Path, help="the folder of a9a; skipped without it")
+    parser.add_argument("--data-dir", type=Path, help="the folder of the real data sets")
     args = parser.parse_args()
     for unknown in set(args.suites) - set(SUITES):
         parser.error(f"there is no suite {unknown!r}")
@@ -29,7 +39,16 @@ def main():
         importlib.import_module(f"benchmarks.{name}").run(report, args.data_dir)
         jax.clear_caches()
 
-    packages = ("jax", "optax", "torch", "fbgemm-gpu-cpu", "vowpalwabbit", "jaxopt", "cvxpy")
+    packages = (
+        "jax",
+        "optax",
+        "torch",
+        "fbgemm-gpu-cpu",
+        "vowpalwabbit",
+        "jaxopt",
+        "cvxpy",
+        "pytorch-optimizer",
+    )
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
     print(f"Device: {jax.devices()[0].device_kind}, {os.cpu_count()} CPU cores. {versions}.")
     for title, rows in report.tables.items():

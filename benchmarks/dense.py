@@ -39,6 +39,11 @@ def loops(txs, params, grads, jit=True):
     return {who: Loop(optax_step(tx), tx, params, [grads], jit) for who, tx in txs.items()}
 
 
+def least_traffic(params, state, grads):
+    """Reads the gradient, and reads and writes the parameters and each state array, once."""
+    return params + grads, jax.tree.map(lambda x: -x if x.ndim else x, state)
+
+
 def torch_step(name, params, grads):
     tensor = torch.tensor(np.asarray(params), device=harness.torch_device(), requires_grad=True)
     tensor.grad = torch.tensor(np.asarray(grads), device=tensor.device)
@@ -79,17 +84,14 @@ def one_leaf(name, report, speedups):
         params, grads = normal(0, shape, dtype), normal(1, shape, dtype)
         contenders = loops(txs, params, grads)
         if label == "1e7":
-            contenders["floor"] = Loop(
-                lambda p, s, g: (p + g, s), optax.identity(), params, [grads]
-            )
+            contenders["floor"] = Loop(least_traffic, txs["ours"], params, [grads])
             contenders |= {"PyTorch": torch_step(name, params, grads)} if name in FUSED else {}
         times = race(contenders)
         row[label] = cell(times)
         if name in FUSED:
             speedups.setdefault(label, {})[name] = times["Optax"] / times["ours"]
-    # `p += g` moves three arrays. A step reads g, and reads and writes the parameters and state.
-    moved = params.nbytes + 2 * sum(x.nbytes for x in jax.tree.leaves(contenders["ours"].carry))
-    row["1e7, floor"] = duration(times["floor"] * moved / (3 * params.nbytes))
+    row["1e7, floor"] = duration(times["floor"])
+    speedups.setdefault("floor", {})[name] = times["floor"] / times["ours"]
     temporary = contenders["ours"].temporary_bytes() / LARGE
     row["Temporary bytes an entry"] = f"{temporary:.1f}"
     speedups.setdefault("temporary", {})[name] = temporary
@@ -125,13 +127,18 @@ def many_leaves(name, report, speedups):
 
 def run(report, data_dir):
     speedups = {}
-    for name in [*FUSED, *sorted(METHODS.keys() - FUSED.keys() - {"newton"})]:
+    for name in [
+        *FUSED,
+        *sorted(METHODS.keys() - FUSED.keys() - {"newton", "adamw", "soap", "shampoo"}),
+    ]:
         one_leaf(name, report, speedups)
         many_leaves(name, report, speedups)
     for label in ("1e2", "1e5", "1e7", "1e7 bfloat16", "300 leaves, jitted", "Flax loop"):
         report.speedup(f"Dense step against Optax: {label}", speedups[label].values(), 1)
     report.speedup("AdaDelta at 1e7 against Optax", [speedups["1e7"]["adadelta"]], aim=2)
     report.speedup("Dense step at 1e7 against PyTorch", speedups["PyTorch"].values(), aim=1)
+    floors = [speedups["floor"][name] for name in ("ftrl", "accelerated_adagrad")]
+    report.speedup("`ftrl` and `accelerated_adagrad` at 1e7 against their floor", floors, 0.5)
     keeping = ", ".join(f"`{name}`" for name, size in speedups["temporary"].items() if size > 0.05)
     work = "Diagonal methods with a parameter-sized temporary"
     report.check(work, keeping or "none", "none", not keeping)

@@ -47,6 +47,7 @@ def test_before_any_weight_the_average_is_the_parameters_or_nan(wrap):
         aj.adagrad(0.1, weight_decay=0.1),
         aj.ftrl(0.1, penalty=aj.penalties.L1(0.1)),
         aj.adagrad(0.1, constraint=aj.sets.NonNegative()),
+        aj.dual_averaging(optax.linear_schedule(0.0, 0.1, 10)),
     ],
 )
 def test_there_is_no_lazy_average_if_untouched_rows_move(tx):

@@ -144,6 +144,11 @@ def test_nothing_stored_is_dropped_and_nothing_missing_is_made_up(like, message)
         aj.migrate(through_flax(aj.adagrad(0.1).init(X0), None), like)
 
 
+def test_stored_numbers_are_not_rounded():
+    with pytest.raises(ValueError, match="float64, which does not fit float32"):
+        aj.migrate({"x": np.ones(1)}, {"x": jnp.ones(1)})
+
+
 if __name__ == "__main__":
     assert not hasattr(aj, "migrate"), "Run this with release 0.1.0."
     STORED.mkdir(exist_ok=True)

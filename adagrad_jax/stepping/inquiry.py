@@ -5,10 +5,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
-from adagrad_jax._numerics import is_inexact
+from adagrad_jax._numerics import is_inexact, scalar_dtype
 from adagrad_jax._trees import Path, PyTree, by_path
 from adagrad_jax.geometry import Regulariser
 from adagrad_jax.stepping.channel import ask
@@ -37,7 +38,11 @@ def idle_update(
         )
 
     zeros = jax.tree.map(jnp.zeros_like, params)
-    line_search = {"value": flat_loss(zeros), "grad": zeros, "value_fn": flat_loss}
+    line_search = {
+        "value": np.zeros((), scalar_dtype(params)),
+        "grad": zeros,
+        "value_fn": flat_loss,
+    }
     return as_argument(optimizer).update(zeros, state, params, **line_search | extra_args)[1]
 
 

@@ -299,6 +299,12 @@ def test_every_keyword_of_optax_is_taken_or_explained(name):
                 getattr(aj, name)(0.1, **{keyword: parameter.default})
 
 
+def test_a_rising_step_size_gives_no_gradient_a_negative_share_in_ftrl():
+    tx = aj.ftrl(lambda count: 1.0 + 9 * count, eps=0.0, constraint=aj.sets.Box(-0.25, 0.25))
+    state = follow(tx, jnp.zeros(()), jnp.array([1.0, 0.0]))[1]
+    assert state.inner.leader == -1
+
+
 def test_a_centred_variance_stays_accurate_beside_a_large_mean():
     grads = (1e4 + GRADS[:, 0, 0].clip(-1, 1).repeat(2)).astype("float32")
     tx = p.variance(0.9)

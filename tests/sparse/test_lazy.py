@@ -81,7 +81,7 @@ EXACT = {
     "stock": optax.chain(optax.clip(0.5), optax.zero_nans(), optax.adagrad(0.1)),
     "clipped": optax.chain(optax.clip_by_global_norm(1.0), aj.adagrad(0.1, penalty=L1(0.05))),
     "partition": partitioned(aj.rowwise_adagrad(COSINE, weight_decay=0.5), optax.adamw(0.1)),
-    "scheduled decay": aj.sgd(0.1, weight_decay=COSINE),
+    "scheduled decay": aj.sgd(0.1, weight_decay=optax.cosine_decay_schedule(0.5, STEPS)),
     "decay of everything": aj.sgd(lambda t: jnp.where(t == 9, 1.0, 0.1), weight_decay=1.0),
     "scheduled decay and l1": plain(aj.adagrad(COSINE, 1.0, penalty=L1(0.05), weight_decay=0.3)),
     "masked decay and l1": aj.sgd(
@@ -204,14 +204,21 @@ def test_missed_decay_is_accurate_after_ten_million_float32_steps():
     np.testing.assert_allclose(catch_up(tx, state, x)[0][1:], 1.2 * kept - 0.2, rtol=2e-6)
 
 
+CONSTANT = {
+    "learning_rate": injected(aj.adagrad, learning_rate=0.1, penalty=ElasticNet(0.01, 0.2)),
+    "l1": injected(lambda l1: aj.adagrad(0.1, 1.0, penalty=L1(l1)), l1=0.01),
+}
+
+
 @pytest.mark.parametrize("catching_up", [True, False])
-def test_a_rate_that_must_be_constant_can_change_only_after_catching_up(catching_up):
-    tx = injected(aj.adagrad, learning_rate=0.1, penalty=ElasticNet(0.01, 0.2))
+@pytest.mark.parametrize("name", CONSTANT)
+def test_a_number_that_must_be_constant_can_change_only_after_catching_up(name, catching_up):
+    tx = CONSTANT[name]
     dense, (params, state) = run(tx, gradients(), dense=True), run(lazy(tx), gradients())
     if catching_up:
         params, state = catch_up(lazy(tx), state, params)
     for own in (dense[1], state.inner.state):
-        own.hyperparams["learning_rate"] = jnp.array(0.05)
+        own.hyperparams[name] = jnp.array(0.05)
     found = caught_up(lazy(tx), gradients(2), params, state)[0]
     if catching_up:
         chex.assert_trees_all_close(found, run(tx, gradients(2), *dense, True)[0], atol=1e-12)
@@ -298,6 +305,14 @@ REFUSED = {
     "decay on a simplex": (
         aj.sgd(0.1, weight_decay=0.1, constraint=on_table(Simplex(axis=-1))),
         "out of Simplex",
+    ),
+    "decay off a ball's centre": (
+        aj.sgd(0.1, weight_decay=0.1, constraint=on_table(L2Ball(center=2.0, axis=-1))),
+        "out of L2Ball",
+    ),
+    "a sum of idle state": (
+        optax.chain(optax.trace(0.9), optax.clip_by_global_norm(1.0), aj.sgd(0.1)),
+        "across their rows",
     ),
     "half guarded": (
         partitioned(optax.apply_if_finite(aj.rmsprop(0.1), 1), aj.sgd(0.1)),

@@ -131,6 +131,11 @@ def test_half_precision_follows_float32_to_its_rounding(name, dtype):
     ).all()
 
 
+def test_a_half_precision_parameter_that_was_set_by_hand_replaces_its_copy():
+    tx, one = aj.sgd(0.5), jnp.ones((), jnp.bfloat16)
+    assert tx.update(one, tx.init(one), 8 * one)[0] == -0.5
+
+
 def test_float16_adam_does_not_underflow():
     update = first_update(aj.adam(1.0, eps=1e-4), jnp.float16(5e-3))
     assert float(update) == pytest.approx(-0.98, abs=2e-3)
