@@ -50,7 +50,9 @@ def varying(x: Array, axes: Iterable[Hashable]) -> Array:
     missing = tuple(sorted(set(axes) - varying_axes(jax.typeof(x)), key=str))
     if not missing:
         return x
-    return lax.pcast(x, missing, to="varying") if hasattr(lax, "pcast") else lax.pvary(x, missing)
+    if hasattr(lax, "pcast"):
+        return lax.pcast(x, missing, to="varying")
+    return lax.pvary(x, missing)  # type: ignore[attr-defined]
 
 
 def typed(x: Array, kind: Any) -> Array:

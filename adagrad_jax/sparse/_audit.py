@@ -13,7 +13,7 @@ import optax
 
 from adagrad_jax._arguments import resolve_axes
 from adagrad_jax._reuse import is_data
-from adagrad_jax._trees import Path, PyTree, by_path, describe, nodes_of_type, structure_of
+from adagrad_jax._trees import Path, PyTree, by_path, describe, flatten, nodes_of_type, structure_of
 from adagrad_jax.sparse._idle_values import Argument, Mixing, Value, evaluate
 from adagrad_jax.sparse._tables import Selection
 from adagrad_jax.stepping.channel import Clock, Rehearsal, disclose, enclose
@@ -95,7 +95,7 @@ class _Rehearsed:
     ) -> None:
         self._paths, owners = tuple(rows), selection.owners(state)
         self._owners = [owner for owner in owners if owner is not None]
-        leaves, structure = jax.tree.flatten(state)
+        leaves, structure = flatten(state, is_leaf=None)
 
         def resized(path: Path, x: Any) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct((rows[path], *x.shape[1:]), x.dtype)

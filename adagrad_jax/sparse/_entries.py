@@ -29,7 +29,7 @@ class Entries(NamedTuple):
         """The depth, as entries of an array of this shape."""
         return len(shape) - self.rows.ndim + 1
 
-    def count(self, shape: Shape) -> int:  # type: ignore[override]
+    def count(self, shape: Shape) -> int:
         """The number of rows of an array of this shape, which is also the id of padding."""
         return math.prod(shape[: self.depth(shape)])
 

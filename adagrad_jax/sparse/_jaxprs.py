@@ -19,7 +19,8 @@ class Program:
 
     def __init__(self, jaxpr: Any) -> None:
         closed = isinstance(jaxpr, core.ClosedJaxpr)
-        self.jaxpr, self.consts = (jaxpr.jaxpr, jaxpr.consts) if closed else (jaxpr, [])
+        self.jaxpr = jaxpr.jaxpr if closed else jaxpr
+        self.consts: Sequence[Any] = jaxpr.consts if closed else []
         self.inputs: list[Atom] = self.jaxpr.invars
         self.outputs: list[Atom] = self.jaxpr.outvars
         self.equations = [part for whole in self.jaxpr.eqns for part in _split(whole)]

@@ -26,8 +26,7 @@ def _if_used(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
     (equation,) = (x for x in rest if isinstance(x, core.JaxprEqn))  # JAX 0.12 passes more
     if used[-1] or not used[0]:
         return [used[-1]] * len(used), equation if used[-1] else None
-    ids = {"invars": equation.invars[:1], "outvars": equation.outvars[:1]}
-    return [True, False], equation.replace(**ids)
+    return [True, False], equation.replace(invars=equation.invars[:1], outvars=equation.outvars[:1])
 
 
 # Returns its operands: ids, and a statistic for as long as something uses that.

@@ -35,7 +35,11 @@ from adagrad_jax.sparse._windows import (
 
 ALIASES = {"copy", "name", "pvary", "reshard", "mesh_cast", "sharding_constraint"}
 RESHAPES = {"reshape", "squeeze"}
-_REDUCTIONS = {"reduce_sum": jnp.sum, "reduce_max": jnp.max, "reduce_min": jnp.min}
+_REDUCTIONS: dict[str, Callable[..., Array]] = {
+    "reduce_sum": jnp.sum,
+    "reduce_max": jnp.max,
+    "reduce_min": jnp.min,
+}
 _ELEMENTWISE = {
     *("add", "add_any", "sub", "mul", "div", "neg", "abs", "sign", "max", "min", "clamp"),
     *("pow", "integer_pow", "square", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "logistic"),
@@ -124,8 +128,8 @@ def rows_of_result(
         else jnp.asarray(operands[i], atom.aval.dtype)
         for i, atom in enumerate(equation.invars)
     ]
-    axes = varying_axes(*map(jax.typeof, values))
-    return equation.primitive.bind(*(varying(value, axes) for value in values), **params)
+    names = varying_axes(*map(jax.typeof, values))
+    return equation.primitive.bind(*(varying(value, names) for value in values), **params)
 
 
 def _overwritten(

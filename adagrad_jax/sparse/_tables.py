@@ -14,6 +14,7 @@ from adagrad_jax._trees import (
     PyTree,
     by_path,
     describe,
+    flatten,
     is_none,
     nodes_at_leaves,
     structure_of,
@@ -85,12 +86,12 @@ class Selection:
         entries = zip(
             jax.tree.flatten_with_path(self.marks, is_none)[0], by_path(self.marks), strict=True
         )
-        known = {keys: (path, own) for (keys, own), path in entries if own is not None}
+        known = {keys: path for (keys, own), path in entries if own is not None}
 
         def owner(keys: tuple[Any, ...], leaf: Any) -> Path | None:
             ends = (keys[start:] for start in range(len(keys) + 1))
-            path, own = next((known[end] for end in ends if end in known), (None, None))
-            if path not in self.leading or jnp.shape(leaf)[:1] != jnp.shape(own)[:1]:
+            path = next((known[end] for end in ends if end in known), None)
+            if path not in self.leading or jnp.shape(leaf)[:1] != self.leading[path][:1]:
                 return None
             if jnp.shape(leaf)[: len(self.leading[path])] != self.leading[path]:
                 raise ValueError(
@@ -107,7 +108,7 @@ class Selection:
 
     def read(self, state: PyTree) -> PyTree:
         """A state for just these rows."""
-        leaves, structure = jax.tree.flatten(state)
+        leaves, structure = flatten(state, is_leaf=None)
         pairs = zip(leaves, self.owners(state), strict=True)
         return structure.unflatten(
             x if path is None else _read(x, **self._at(path)) for x, path in pairs
@@ -115,7 +116,7 @@ class Selection:
 
     def write(self, state: PyTree, compact: PyTree) -> PyTree:
         """The whole state, with these rows replaced."""
-        leaves, structure = jax.tree.flatten(state)
+        leaves, structure = flatten(state, is_leaf=None)
         triples = zip(leaves, self.owners(state), structure.flatten_up_to(compact), strict=True)
         return structure.unflatten(
             new if path is None else _write(x, rows=new, **self._at(path))

@@ -165,8 +165,8 @@ class RowSparse:
             return RowSparse(total.ids, total.rows.astype(dtype), shape[:depth])
         # Promoting a half-precision table, as `optax.apply_updates` would, costs all its rows.
         keeps = all(jnp.issubdtype(x.dtype, jnp.floating) for x in (other, self))
-        dtype = None if keeps else jnp.result_type(other, self._rows)
-        return self._entries().added_to(jnp.asarray(other, dtype))
+        promoted = None if keeps else jnp.result_type(other, self._rows)
+        return self._entries().added_to(jnp.asarray(other, promoted))
 
     __radd__ = __add__
 

@@ -164,6 +164,17 @@ def test_transformations(seed, name):
     agree(TRANSFORMATIONS[name], *problem)
 
 
+def test_a_large_table_of_narrow_rows():
+    def loss(t, ids):
+        return jnp.sin(lax.map(lambda i: t[i], ids)).sum()
+
+    def transform(g, f, t, i):
+        large = jnp.tile(t, (2**14, 1))
+        return jax.vmap(lambda i: twice(g, f, large, i)[:ROWS])(i.reshape(2, 4, 3))
+
+    agree(transform, loss, *draw(0)[1:])
+
+
 def test_pmap():
     loss, table, ids = draw(50)
 
