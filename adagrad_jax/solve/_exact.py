@@ -26,7 +26,7 @@ from adagrad_jax.solve._method import Method
 from adagrad_jax.solve._problem import Evaluation, Problem
 from adagrad_jax.solve._quasi_newton import Curvature, Prox
 from adagrad_jax.solve._regulariser import feasible
-from adagrad_jax.solve._sampled import ends_stage, first_probe
+from adagrad_jax.solve._sampled import ends_stage, first_probe, rounding
 from adagrad_jax.solve._search import Search, assess, first_search
 from adagrad_jax.solve.result import Checkpoint
 
@@ -245,6 +245,8 @@ def _model_step(
     values = state.best.constraints
     if problem.constraints is not None and state.dual is not None and values is not None:
         settled = problem.constraints.is_due(state.dual, values, -slope)
+        # At the limit of precision, the steps wander without failing.
+        settled |= (state.age > 16) & (-slope <= rounding(search.objective))
         settled &= (state.age > 2) & (search.failures == 0) & ~is_flat
         due |= settled | (state.dual.length == 0) | ~(slope < 0)
     return point, search._replace(slope=share * slope, was_cut=share < 1), due

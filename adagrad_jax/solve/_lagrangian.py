@@ -23,7 +23,6 @@ from adagrad_jax.solve.result import Multipliers
 _STIFFNESS = 10.0  # the first curvature of a constraint's term, over the loss's
 _RAISE = 5.0
 _SHRINK = 0.4  # the share of a violation that may outlast an update without a raise
-_MOST_STALLS = 24
 SUSPICIOUS_STALLS = 3
 
 
@@ -34,6 +33,7 @@ class DualState(NamedTuple):
         multipliers: y.
         weights: p; zero until the first gradient has set their scale.
         norms: The lengths of the constraints' gradients, roughly.
+        rounding: The violations that rounding the parameters may cause.
         length: The scale of distances at the start.
         distance: The largest violation over its norm, at the last update.
         stalls: For how many updates in a row that has not shrunk.
@@ -42,6 +42,7 @@ class DualState(NamedTuple):
     multipliers: Array
     weights: Array
     norms: Array
+    rounding: Array
     length: Array
     distance: Array
     stalls: Array
@@ -73,7 +74,7 @@ class Constraints:
         """The state before any gradient."""
         zeros = jnp.zeros(len(self.is_equality), scalar_dtype(params))
         zero = jnp.zeros((), zeros.dtype)
-        return DualState(zeros, zeros, zeros, zero, zero + jnp.inf, jnp.zeros((), jnp.int32))
+        return DualState(zeros, zeros, zeros, zeros, zero, zero + jnp.inf, jnp.zeros((), jnp.int32))
 
     def may_be_convex(self, params: PyTree, model_state: PyTree) -> Array:
         """Whether the equalities are affine, judged by their gradient at two irregular points."""
@@ -114,12 +115,7 @@ class Constraints:
         """Whether new multipliers would gain far more than the `decrease` left with these."""
         gain = jnp.sum(dual.weights * self.effective(dual, values) ** 2)
         # Only an accurate minimum can tell a weight that is too low from an infeasible problem.
-        return decrease <= 0.02 * 0.03 ** dual.stalls.astype(gain.dtype) * gain
-
-    def rounding(self, dual: DualState, params: PyTree) -> Array:
-        """The violations that rounding the parameters may cause."""
-        x = ravel(params)
-        return 4 * float(jnp.finfo(x.dtype).eps) * dual.norms * jnp.linalg.norm(x)
+        return decrease <= 0.02 * 0.03 ** jnp.minimum(dual.stalls, 6).astype(gain.dtype) * gain
 
     def update(
         self, dual: DualState, params: PyTree, model_state: PyTree, value: Array, grads: PyTree
@@ -131,7 +127,9 @@ class Constraints:
         def along(direction: Array) -> Array:
             return jax.grad(lambda y: jnp.sum(pull_back(y)[0] * direction))(values)
 
-        norms = jnp.sqrt(jnp.mean(jax.vmap(along)(probes(x.size, 8, x.dtype)) ** 2, axis=0))
+        directions = probes(x.size, 8, x.dtype)[None] * jnp.stack([jnp.ones_like(x), x])[:, None]
+        norms, terms = jnp.sqrt(jnp.mean(jax.vmap(jax.vmap(along))(directions) ** 2, axis=1))
+        noise = 4 * float(jnp.finfo(x.dtype).eps) * jnp.where(jnp.isfinite(terms), terms, 0)
         measured = jnp.isfinite(norms) & (norms > 0)
         distances = jnp.where(measured, jnp.abs(values) / norms, 0)
         needed = jnp.where(measured, self.violations(values) / norms, 0)
@@ -142,23 +140,26 @@ class Constraints:
         length = jnp.where(first, length, dual.length)
         guessed = _first_positive(jnp.abs(values)) / length
         norms = jnp.where(measured, norms, jnp.where(first, guessed, dual.norms))
-        change = _first_positive(jnp.linalg.norm(ravel(grads)) * length, jnp.abs(value))
-        change = jnp.maximum(change, 1e-2 * jnp.abs(value))
+        # A weight that is too low is soon raised, but one that is too high slows every step.
+        linear, size = jnp.linalg.norm(ravel(grads)) * length, jnp.abs(value)
+        by_size = jnp.where(size > 1e-6 * linear, jnp.clip(linear, size / 100, size), 0)
+        change = _first_positive(by_size, linear)
         opening = _STIFFNESS * change / (length * norms) / (length * norms)
 
         errors = jnp.abs(self.effective(dual, values))
-        noise, multipliers = self.rounding(dual, params), self.estimate(dual, values)
+        multipliers = self.estimate(dual, values)
         stalled = (errors / norms > _SHRINK * dual.distance) & (self.violations(values) > 8 * noise)
         # A weight multiplies the rounding of its constraint, which then hides the multiplier.
         blurred = (errors <= noise) & (multipliers != 0)
         blurred &= dual.weights > opening / 1000
         limit = float(jnp.finfo(x.dtype).max) ** 0.5
-        raised = stalled & (dual.stalls < _MOST_STALLS) & (dual.weights * errors < limit)
+        raised = stalled & (dual.weights * errors < limit)
         factor = jnp.where(raised, _RAISE, jnp.where(blurred, 0.5, 1.0))
         return DualState(
             multipliers,
             jnp.where(first, opening, factor * dual.weights),
             norms,
+            noise,
             length,
             jnp.where(first, jnp.inf, jnp.max(errors / norms)),
             jnp.where(stalled.any(), dual.stalls + 1, 0),
@@ -189,7 +190,7 @@ class Constraints:
         moves = jnp.stack([-reach * slope / _first_positive(size), aside, -aside])
         distances, sums = jax.lax.map(visit, moves)
         mended = size * distances[0]
-        noise = jnp.sum(jnp.abs(weights) * self.rounding(dual, params))
+        noise = jnp.sum(jnp.abs(weights) * dual.rounding)
         least = ~jnp.any(sums[1:] < excess - size * distances[1:] - 8 * noise - 1e-4 * excess)
         return (dual.stalls >= SUSPICIOUS_STALLS) & least & (excess > 2 * (mended + noise))
 

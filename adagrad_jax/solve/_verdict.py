@@ -90,7 +90,7 @@ def meets(
     constraints = problem.constraints
     if constraints is None or dual is None or at.constraints is None:
         return met
-    allowed = jnp.minimum(tol, jnp.maximum(_FEASIBLE, constraints.rounding(dual, at.point)))
+    allowed = jnp.minimum(tol, jnp.maximum(_FEASIBLE, dual.rounding))
     # Complementary slackness, which is also what the loss has gained by the violations.
     slackness = jnp.abs(jnp.sum(constraints.estimate(dual, at.constraints) * at.constraints))
     within = jnp.all(constraints.violations(at.constraints) <= allowed)

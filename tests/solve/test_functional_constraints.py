@@ -129,6 +129,23 @@ def test_a_sphere_is_reached_from_its_centre_and_gives_no_gap(weights, centre, e
     np.testing.assert_allclose(np.abs(result.params), expected, atol=2e-4)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_curved_constraint_on_raw_columns(seed):
+    rng = np.random.default_rng(seed)
+    z = rng.normal(size=(100, 8)) + rng.normal(size=(100, 1)) + rng.uniform(0, 4, 8)
+    a, b = z * 10 ** rng.uniform(-2, 3.5, 8), np.sign(z[:, 0] - z[:, 0].mean())
+    result = aj.minimize(
+        lambda x: jnp.mean((a @ x - b) ** 2),
+        np.zeros(8),
+        inequalities=lambda x: jnp.mean((a @ x) ** 2) - 0.1,
+        steps=1000,
+        tol=1e-3,
+    )
+    fit = a @ np.linalg.lstsq(a, b)[0]  # the constraint only shrinks the fit
+    assert result.converged
+    np.testing.assert_allclose(a @ result.params, fit * (0.1 / np.mean(fit**2)) ** 0.5, atol=0.05)
+
+
 def test_transport_with_redundant_equalities():
     rng = np.random.default_rng(0)
     cost, supply, demand = rng.uniform(size=(6, 6)), *rng.dirichlet(np.full(6, 5), 2)
