@@ -90,6 +90,9 @@ def column_moments(matrix: Any) -> np.ndarray:
     These are the M_j when each step samples a row a and the loss is a 1-Lipschitz function of
     `<a, x>`, as the absolute, hinge and logistic losses are.
 
+    Args:
+        matrix: One row for each example.
+
     Examples:
         >>> aj.theory.column_moments([[1.0, 0.0], [7.0, 0.0]])
         array([5., 0.])
@@ -101,13 +104,23 @@ def column_moments(matrix: Any) -> np.ndarray:
 
 
 def sgd_step_size(constraint: PyTree, moments: PyTree) -> optax.Schedule:
-    """The schedule `D / (M sqrt(t))` for which `sgd_bound` holds."""
+    """The schedule `D / (M sqrt(t))` for which `sgd_bound` holds.
+
+    Args:
+        constraint: A bounded set, or a tree prefix of them.
+        moments: The M_j.
+    """
     c = _constants(constraint, moments)
     return schedules.inverse_sqrt(c.d / c.m)
 
 
 def sgd_bound(constraint: PyTree, moments: PyTree, steps: ArrayLike) -> Any:
     """`3 D M / (2 sqrt(T))`, for one T or an array of them.
+
+    Args:
+        constraint: A bounded set, or a tree prefix of them.
+        moments: The M_j.
+        steps: T, or an array of them.
 
     Examples:
         >>> float(aj.theory.sgd_bound(aj.sets.L2Ball(), jnp.array([3.0, 4.0]), steps=100))
@@ -118,12 +131,23 @@ def sgd_bound(constraint: PyTree, moments: PyTree, steps: ArrayLike) -> Any:
 
 
 def adagrad_step_size(constraint: PyTree, moments: PyTree) -> float:
-    """The step size D_inf for which `adagrad_bound` holds, with `eps=0`."""
+    """The step size D_inf for which `adagrad_bound` holds, with `eps=0`.
+
+    Args:
+        constraint: A bounded set, or a tree prefix of them.
+        moments: The M_j.
+    """
     return _constants(constraint, moments).d_inf
 
 
 def adagrad_bound(constraint: PyTree, moments: PyTree, steps: ArrayLike) -> Any:
-    """`3 D_inf sum(M_j) / (2 sqrt(T))`, for one T or an array of them."""
+    """`3 D_inf sum(M_j) / (2 sqrt(T))`, for one T or an array of them.
+
+    Args:
+        constraint: A bounded set, or a tree prefix of them.
+        moments: The M_j.
+        steps: T, or an array of them.
+    """
     c = _constants(constraint, moments)
     return 1.5 * c.d_inf * c.m_sum / _root(steps)
 
@@ -133,6 +157,10 @@ def adagrad_advantage(constraint: PyTree, moments: PyTree) -> float:
 
     On a cube it runs from 1, when the M_j are equal, to sqrt(n), when one dominates. On a ball it
     is at most 1.
+
+    Args:
+        constraint: A bounded set, or a tree prefix of them.
+        moments: The M_j.
     """
     c = _constants(constraint, moments)
     return c.d * c.m / (c.d_inf * c.m_sum)
@@ -149,7 +177,14 @@ def _gamma(b1: Any, b2: Any) -> float:
 def amsgrad_step_size(
     constraint: PyTree, moments: PyTree, b1: float = 0.9, b2: float = 0.999
 ) -> float:
-    """The a that minimises `amsgrad_simplified_bound`. Use it as `schedules.inverse_sqrt(a)`."""
+    """The a that minimises `amsgrad_simplified_bound`. Use it as `schedules.inverse_sqrt(a)`.
+
+    Args:
+        constraint: A bounded set, or a tree prefix of them.
+        moments: The M_j.
+        b1: The first momentum; step t has `b1 / t`.
+        b2: The decay of the second moment.
+    """
     gamma = _gamma(b1, b2)
     return _constants(constraint, moments).d_inf * math.sqrt(
         0.75 * (1 - b2) * (1 - gamma) / (1 - b1)
@@ -171,6 +206,14 @@ def amsgrad_simplified_bound(
     with `gamma = b1 / sqrt(b2)`, for `amsgrad(bias_correction=False, eps=0)`. It also assumes
     that the running maximum equals v, or that `|g_j| <= M_j` always. That cannot be seen from the
     arguments: pass the largest entry of each column as `moments` to be sure of it.
+
+    Args:
+        constraint: A bounded set, or a tree prefix of them.
+        moments: The M_j.
+        steps: T, or an array of them.
+        learning_rate: The a of the schedule `a / sqrt(t)`; None for the best.
+        b1: The first momentum; step t has `b1 / t`.
+        b2: The decay of the second moment.
     """
     c, gamma = _constants(constraint, moments), _gamma(b1, b2)
     a = amsgrad_step_size(constraint, moments, b1, b2) if learning_rate is None else learning_rate

@@ -306,6 +306,14 @@ def test_a_zero_weight_does_not_freeze_its_coordinate():
     chex.assert_trees_all_close(sets.Simplex().project(y, jnp.zeros(2)), jnp.array([0.5, 0.5]))
 
 
+def test_many_equations_match_least_squares_whether_or_not_they_are_factored():
+    rng = np.random.default_rng(5)
+    matrix, y = rng.normal(size=(6, 60)), rng.normal(size=60)
+    for b in (rng.uniform(1, 2, 60), np.r_[1e-9, np.ones(59)]):
+        exact = y - np.linalg.lstsq(matrix / b**0.5, matrix @ y - 1)[0] / b**0.5
+        np.testing.assert_allclose(sets.Affine(matrix, 1.0).project(y, b), exact, atol=2e-5)
+
+
 def test_redundant_equations_are_harmless():
     rows_and_columns = np.array([[1, 1, 0, 0], [0, 0, 1, 1], [1, 0, 1, 0], [0, 1, 0, 1]])
     x = sets.Affine(rows_and_columns, 1.0).project(jnp.zeros((2, 2)))
