@@ -85,12 +85,32 @@ def poisson(data_dir):
     )
 
 
+class StridedConvolution(nn.Module):
+    """3 x 3 with stride 2, as one product: XLA's CPU convolutions are slow inside a loop."""
+
+    channels: int
+
+    @nn.compact
+    def __call__(self, x):
+        shape = 3, 3, x.shape[-1], self.channels
+        kernel = self.param("kernel", nn.initializers.lecun_normal(), shape)
+        size = (x.shape[1] + 1) // 2
+        x = jnp.pad(x, [(0, 0), *[(0, 2 * size + 2 - x.shape[1])] * 2, (0, 0)])
+        x = x.reshape(len(x), size + 1, 2, size + 1, 2, -1)
+        offsets = [divmod(i, 2) for i in range(3)]
+        taps = [x[:, a : a + size, i, b : b + size, j] for a, i in offsets for b, j in offsets]
+        patches = jnp.concatenate(taps, axis=-1).reshape(-1, kernel.size // self.channels)
+        y = patches @ kernel.reshape(-1, self.channels)
+        y += self.param("bias", nn.initializers.zeros, self.channels)
+        return y.reshape(len(x), size, size, self.channels)
+
+
 class Convolutional(nn.Module):
     @nn.compact
     def __call__(self, pixels):
         x = pixels.reshape(-1, 28, 28, 1) / 255
-        for channels in (8, 16, 32):
-            x = nn.relu(nn.Conv(channels, (3, 3), strides=2)(x))
+        for layer, channels in enumerate((8, 16, 32)):
+            x = nn.relu(StridedConvolution(channels, name=f"Conv_{layer}")(x))
         return nn.Dense(10)(x.reshape(len(x), -1))
 
 
