@@ -70,7 +70,8 @@ def normalise(metric: Leaves) -> Leaves:
     top = jax.lax.stop_gradient(largest(packed(metric)))
     # The reciprocal of a number near the largest float would be flushed to zero.
     scale = jnp.where(top > 0, 1 / jnp.minimum(top, 1 / jnp.finfo(top.dtype).tiny), 0)
-    floor = jnp.where(top > 0, METRIC_FLOOR, 1).astype(top.dtype)
+    # Not a `where` of two constants, which JAX 0.7 cannot map over an explicitly sharded axis.
+    floor = jnp.maximum(METRIC_FLOOR, (~(top > 0)).astype(top.dtype))
     return [jnp.maximum(b * scale, floor) for b in metric]
 
 

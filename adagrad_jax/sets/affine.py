@@ -83,7 +83,6 @@ class Affine(ConvexSet):
     def _project(self, ys: Leaves, metric: Leaves) -> Leaves:
         rows, offset = self._equations(ys)
         weights = [1 / b + jnp.zeros_like(y) for y, b in zip(ys, metric, strict=True)]
-        inverse, usable = _inverse_gram(rows, weights)
 
         def refine(ys: Leaves, solve: Callable[[Array], Leaves], passes: int) -> Leaves:
             for _ in range(passes):  # later passes remove the residual that rounding left
@@ -109,6 +108,9 @@ class Affine(ConvexSet):
 
             return refine(ys, solve, 3)
 
+        if self.axis is not None:  # mapped over vectors, a `cond` would take both branches
+            return by_factoring(ys)
+        inverse, usable = _inverse_gram(rows, weights)
         return lax.cond(usable, by_normal_equations, by_factoring, ys)
 
     def _contains(self, xs: Leaves, tol: Tolerance) -> Array:

@@ -65,7 +65,7 @@ class L2Ball(ConvexSet):
         shrink = 1 / magnitude(offsets)
         reach, weights = jnp.minimum(radius * shrink, info.max**0.5), [1 / b for b in metric]
         shift, length, outside = _multiplier(packed(offsets), packed(weights, ys), shrink, reach)
-        scale = jnp.where(outside, radius, 0) / jnp.where(outside, length, 1)
+        scale = outside.astype(radius.dtype) * radius / jnp.where(outside, length, 1)
         pairs = zip(offsets, weights, strict=True)
         offsets = [scale * divide(y * shrink, reach + shift * w) for y, w in pairs]
         return into_ball(outside, offsets, center, ys)
