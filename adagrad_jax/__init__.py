@@ -14,7 +14,16 @@ from adagrad_jax.optimizers.rmsprop import adadelta, rmsprop
 from adagrad_jax.optimizers.sgd import sgd
 from adagrad_jax.optimizers.soap import shampoo, soap
 from adagrad_jax.primitives import in_eigenbasis, preconditioned
-from adagrad_jax.solve import Certificate, Checkpoint, History, Result, log_steps, minimize, sweep
+from adagrad_jax.solve import (
+    Certificate,
+    Checkpoint,
+    History,
+    Multipliers,
+    Result,
+    log_steps,
+    minimize,
+    sweep,
+)
 from adagrad_jax.stepping import Context, Proposal, Rule, step
 
 __version__ = "0.2.0"
@@ -25,6 +34,7 @@ __all__ = [
     "Context",
     "History",
     "Metric",
+    "Multipliers",
     "Proposal",
     "Result",
     "Rule",

@@ -276,10 +276,10 @@ def amsgrad_bound(
 
         v = lfilter([1 - b2], [1, -b2], squares, axis=0)
         roots, peaks = np.sqrt(v).sum(axis=1), np.sqrt(np.maximum.accumulate(v)).sum(axis=1)
-    return _three_terms(c.d_inf, a, b1_t, b2, roots, peaks)
+    return three_terms_unchecked(c.d_inf, a, b1_t, b2, roots, peaks)
 
 
-def _three_terms(
+def three_terms_unchecked(
     d_inf: float, a: np.ndarray, b1: np.ndarray, b2: float, roots: np.ndarray, peaks: np.ndarray
 ) -> ThreeTerms:
     """The formula alone, from each step's `sum_j sqrt(v_j)` and `sum_j sqrt(vmax_j)`."""

@@ -70,7 +70,7 @@ def _rising_step() -> Finding:
         lambda count: jnp.asarray(rates)[count], b1, b2, 0, bias_correction=False, constraint=_CUBE
     )
     gap = float(aj.minimize(lambda x: x, 1.0, optimizer, steps=steps).average) + 1
-    bound = theory._three_terms(2.0, rates, b1 * ones, b2, ones, ones).total
+    bound = theory.three_terms_unchecked(2.0, rates, b1 * ones, b2, ones, ones).total
     text = f"For f(x) = x and a step that rises, the gap is {gap:.2f} and the bound {bound:.3f}."
     return text, [gap <= bound]
 
