@@ -51,7 +51,7 @@ def main():
     )
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
     print(f"Device: {jax.devices()[0].device_kind}, {os.cpu_count()} CPU cores. {versions}.")
-    for title, rows in report.tables.items():
+    for title, rows in sorted(report.tables.items(), key=lambda table: table[0] == "Targets"):
         print(f"\n## {title}\n\n{tabulate(rows, 'keys', 'github', disable_numparse=True)}")
 
 

@@ -117,7 +117,7 @@ def cell(times, peer="Optax"):
 
 
 class Report:
-    """Tables by title. The first holds every figure that has a target."""
+    """Tables by title. One holds every figure that has a target."""
 
     def __init__(self):
         self.tables = {"Targets": []}
@@ -142,8 +142,6 @@ class Report:
         low, high = min(speedups), max(speedups)
         measured = ratio(low) if ratio(low) == ratio(high) else f"{ratio(low)} to {ratio(high)}"
         target = ", ".join(
-            f"{word}{v:.2g}x" if v < 10 else f"{word}{v}x"
-            for word, v in (("", must), ("aim ", aim))
-            if v
+            f"{word}{round(v, 2):g}x" for word, v in (("", must), ("aim ", aim)) if v
         )
         self.check(work, measured, target, low >= (must or aim))
