@@ -1,5 +1,6 @@
 """Results that must equal another library's, and gradients needed on an ill-conditioned problem."""
 
+import cvxpy as cp
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -11,7 +12,6 @@ import adagrad_jax as aj
 from adagrad_jax import lab
 from adagrad_jax._precision import enable_x64
 from adagrad_jax.lab.files import find
-from benchmarks.solvers import conic
 from benchmarks.sparse import logistic
 
 PYTORCH = [
@@ -53,7 +53,9 @@ def against_pytorch(report):
 
 def on_a9a(report, path):
     ((a, y),) = lab.datasets.load_libsvm(path)
-    x0, least = jnp.zeros(a.shape[1]), conic(a, y, "logistic", "L1 ball")[0]
+    x0, w = jnp.zeros(a.shape[1]), cp.Variable(a.shape[1])
+    goal = cp.Minimize(cp.sum(cp.logistic(-cp.multiply(y, a @ w))) / len(y))
+    least = cp.Problem(goal, [cp.norm1(w) <= 3]).solve(cp.CLARABEL)
     result = aj.minimize(
         logistic, x0, aj.adagrad(1.0, constraint=aj.sets.L1Ball(3.0)), steps=500, data=(a, y)
     )
