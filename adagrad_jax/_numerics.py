@@ -79,25 +79,22 @@ def cap(g: Array) -> Array:
     return jnp.clip(g, -_gradient_limit(g), _gradient_limit(g))
 
 
-def nan_unless_finite(g: Array) -> Array:
-    """Zero where `g` is finite, and NaN elsewhere."""
-    return lax.stop_gradient(g - g)
+def cap_or_nan(g: Array) -> Array:
+    """`cap(g)`, and NaN where `g` is infinite, so that the cap hides no overflow."""
+    return cap(g) + lax.stop_gradient(g - g)
 
 
-def capped_square(g: Array) -> Array:
-    """`|cap(g)|^2`, and NaN where `g` is infinite, so that the cap hides no overflow."""
-    if jnp.iscomplexobj(g):
-        return capped_square(g.real) + capped_square(g.imag)
-    return jnp.minimum(jnp.square(g), _gradient_limit(g) ** 2) + nan_unless_finite(g)
+def cap_square(square: Array) -> Array:
+    """A squared gradient, limited as `cap` limits the gradient."""
+    return jnp.minimum(square, _gradient_limit(square) ** 2)
 
 
-def saturating_sum(total: Array, term: Array) -> Array:
-    """`total + term`, stopping short of infinity, which would make every later step zero.
+def add_square(total: Array, square: Array) -> Array:
+    """`total + square`, stopping short of infinity, which would make every later step zero.
 
     The sum comes last. XLA would repeat a final minimum in each consumer, from a copy of `total`.
     """
-    limit = jnp.finfo(total.dtype).max / 4
-    return jnp.minimum(total, limit) + jnp.minimum(term, limit)
+    return jnp.minimum(total, jnp.finfo(total.dtype).max / 4) + cap_square(square)
 
 
 @jax.custom_jvp

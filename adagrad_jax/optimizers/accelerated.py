@@ -9,12 +9,13 @@ from jax.typing import ArrayLike
 
 from adagrad_jax._checks import check_nonnegative
 from adagrad_jax._numerics import (
+    add_square,
     cap,
-    capped_square,
+    cap_or_nan,
     divide,
-    saturating_sum,
     scalar_dtype,
     square_root,
+    squared_modulus,
 )
 from adagrad_jax._reuse import bind
 from adagrad_jax._trees import PyTree, is_none
@@ -39,10 +40,12 @@ def next_weight(c: Array) -> Array:
 def _aim_leaf(
     g: Array, v: Array, z: Array, x: Array, c: Array, rate: Array, eps: Array
 ) -> tuple[Array, ...]:
-    v = saturating_sum(v, jnp.square(c) * capped_square(g))
+    v = add_square(v, jnp.square(c) * squared_modulus(g))
     metric = square_root(v) + eps
     size = -(rate * c).astype(z.dtype)
-    z = jnp.where(c == 1, x, z) + size * divide(cap(g), metric)  # the first point seen is the start
+    z = jnp.where(c == 1, x, z) + size * divide(
+        cap_or_nan(g), metric
+    )  # the first point seen is the start
     # The stride is formed again by other operations, as XLA would store one that both share.
     return size / 2 * divide(cap(g), square_root(v / 4) + eps / 2), metric, v, z
 

@@ -8,13 +8,13 @@ from jax.typing import ArrayLike
 
 from adagrad_jax._checks import check_nonnegative
 from adagrad_jax._numerics import (
-    cap,
-    capped_square,
+    add_square,
+    cap_or_nan,
     divide,
     real_like,
-    saturating_sum,
     scalar_dtype,
     square_root,
+    squared_modulus,
     two_sum,
 )
 from adagrad_jax._reuse import bind
@@ -113,7 +113,7 @@ def _init(weighted: bool, start: ArrayLike, params: PyTree) -> State:
 @stateful
 def _add(g: Array, squares: Array, total: Array, weight: Array) -> tuple[None, Array, Array]:
     g = weight.astype(g.dtype) * g
-    return None, saturating_sum(squares, capped_square(g)), total + cap(g)
+    return None, add_square(squares, squared_modulus(g)), total + cap_or_nan(g)
 
 
 def _aim_leaf(

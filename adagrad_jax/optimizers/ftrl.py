@@ -12,11 +12,11 @@ from jax.typing import ArrayLike
 
 from adagrad_jax._checks import check_nonnegative
 from adagrad_jax._numerics import (
+    add_square,
     cap,
-    capped_square,
+    cap_or_nan,
     divide,
     real_like,
-    saturating_sum,
     scalar_dtype,
     square_root,
     squared_modulus,
@@ -99,12 +99,14 @@ def _follow_leaf(
     g: Array, squares: Array, leader: Array, x: Array, rate: Array, growth: Array, eps: Array
 ) -> tuple[None, Array, Array]:
     before = square_root(squares) + eps
-    metric = square_root(saturating_sum(squares, capped_square(g))) + eps
+    metric = square_root(add_square(squares, squared_modulus(g))) + eps
     # The share of H that is new. A rising step size would make it negative.
     fresh = jnp.maximum(divide(metric - growth * before, metric), 0)
-    leader += fresh.astype(x.dtype) * (x - leader) - rate.astype(x.dtype) * divide(cap(g), metric)
+    leader += fresh.astype(x.dtype) * (x - leader) - rate.astype(x.dtype) * divide(
+        cap_or_nan(g), metric
+    )
     # The sum is formed again, after the leader that reads the old one, so that XLA copies neither.
-    squares = saturating_sum(squares, squared_modulus(cap(g)))
+    squares = add_square(squares, squared_modulus(cap(g)))
     return None, jnp.where(jnp.isnan(leader), jnp.nan, squares), leader
 
 

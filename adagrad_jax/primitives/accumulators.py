@@ -11,7 +11,13 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from adagrad_jax._checks import check_nonnegative
-from adagrad_jax._numerics import capped_square, is_inexact, saturating_sum, scalar_dtype, widen
+from adagrad_jax._numerics import (
+    add_square,
+    is_inexact,
+    scalar_dtype,
+    squared_modulus,
+    widen,
+)
 from adagrad_jax._reuse import bind
 from adagrad_jax._trees import PyTree
 from adagrad_jax.stepping.leafwise import full_state, stateful
@@ -52,7 +58,7 @@ def _update(
 
 @stateful
 def _add_squares(g: Array, total: Array) -> tuple[Array, Array]:
-    total = saturating_sum(total, capped_square(g))
+    total = add_square(total, squared_modulus(g))
     return total, total
 
 
@@ -76,7 +82,7 @@ def _row_means(x: Array) -> Array:
 
 @functools.partial(stateful, per_entry=False)
 def _add_row_squares(g: Array, total: Array) -> tuple[Array, Array]:
-    total = saturating_sum(total, _row_means(capped_square(g)))
+    total = add_square(total, _row_means(squared_modulus(g)))
     return jnp.expand_dims(total, range(total.ndim, g.ndim)), total
 
 
@@ -92,8 +98,8 @@ def row_sum_of_squares(initial_accumulator_value: ArrayLike = 0.0) -> Transforma
 @jax.jit
 def _add_all_squares(updates: PyTree, state: tuple[Array]) -> tuple[PyTree, Array]:
     grads = [widen(g) for g in jax.tree.leaves(updates) if is_inexact(g)]
-    squares = (jnp.sum(capped_square(g)).astype(state[0].dtype) for g in grads)
-    total = saturating_sum(state[0], sum(squares, jnp.zeros_like(state[0])))
+    squares = (jnp.sum(squared_modulus(g)).astype(state[0].dtype) for g in grads)
+    total = add_square(state[0], sum(squares, jnp.zeros_like(state[0])))
     return jax.tree.map(lambda g: total if is_inexact(g) else None, updates), total
 
 

@@ -12,9 +12,8 @@ from jax.typing import ArrayLike
 from adagrad_jax._checks import check_decay, check_nonnegative
 from adagrad_jax._numerics import (
     cap,
-    capped_square,
+    cap_square,
     divide,
-    nan_unless_finite,
     square_root,
     squared_modulus,
     widen,
@@ -157,7 +156,7 @@ def first_moment(b1: ScalarOrSchedule) -> Transformation:
 
 @stateful
 def _second_moment(g: Array, v: Array, rate: Array) -> tuple[Array, Array]:
-    v = blend(v, capped_square(g), rate)
+    v = blend(v, cap_square(squared_modulus(g)), rate)
     return v, v
 
 
@@ -172,8 +171,8 @@ def second_moment(b2: ScalarOrSchedule) -> Transformation:
 
 @stateful
 def _variance(g: Array, mean: Array, v: Array, rate: Array) -> tuple[Array, Array, Array]:
-    g, flaw = cap(g.astype(mean.dtype)), jnp.abs(nan_unless_finite(g))
-    v = (1 - rate) * (v + rate * squared_modulus(g - mean)) + flaw
+    g = cap(g.astype(mean.dtype))
+    v = (1 - rate) * (v + rate * squared_modulus(g - mean))
     return v, blend(mean, g, rate), v
 
 
@@ -215,8 +214,8 @@ def momentum(decay: ScalarOrSchedule, nesterov: bool = False) -> Transformation:
 
 @stateful
 def _rms_ratio(g: Array, v: Array, u: Array, rate: Array, eps: Array) -> tuple[Array, Array, Array]:
-    squared = squared_modulus(cap(g))
-    v = blend(v, capped_square(g), rate)
+    squared = cap_square(squared_modulus(g))
+    v = blend(v, squared, rate)
     u = blend(u, (u + eps) * divide(squared, v + eps), rate)
     # This is (v + eps) / (old u + eps), solved for the new u. Reading only new state lets XLA
     # update it in place; reading the old u costs two copies of every parameter.

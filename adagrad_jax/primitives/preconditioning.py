@@ -17,7 +17,7 @@ from adagrad_jax.primitives.moments import momentum as momentum_buffer
 from adagrad_jax.primitives.moments import rate_of
 from adagrad_jax.primitives.scaling import no_state
 from adagrad_jax.stepping import Context, Proposal, Rule, step
-from adagrad_jax.stepping.leafwise import ScalarOrSchedule, capped, current
+from adagrad_jax.stepping.leafwise import ScalarOrSchedule, current, squarable
 from adagrad_jax.stepping.rule import MaskOrFunction
 from adagrad_jax.stepping.transformation import Transformation, as_argument, transformation
 
@@ -133,7 +133,7 @@ def _propose(
     now: Context,
 ) -> tuple[Proposal, PreconditionedState]:
     weights, b_state = _run(metric, grads, state.metric, now)
-    grads = capped(grads) if adaptive else grads
+    grads = squarable(grads) if adaptive else grads
     m, m_state = _run(direction, grads, state.direction, now)
     move = Metric(weights).scale(grads if direction is None else m, -now.learning_rate)
     return Proposal(move, Metric(weights)), PreconditionedState(m_state, b_state)
@@ -167,7 +167,7 @@ def _propose_heavy_ball(
     now: Context,
 ) -> tuple[Proposal, PreconditionedState]:
     weights, b_state = _run(metric, grads, state.metric, now)
-    scaled = grads if metric is None else Metric(weights).scale(capped(grads))
+    scaled = grads if metric is None else Metric(weights).scale(squarable(grads))
     m, m_state = _run(buffer, scaled, state.direction, now)
     length = jnp.asarray(now.learning_rate, float)
     length /= real_like(current(rate, state.direction.count), length)
@@ -196,7 +196,7 @@ def _scale(
     **extra_args: Any,
 ) -> tuple[PyTree, optax.OptState]:
     weights, state = metric.update(updates, state, params, **extra_args)
-    return Metric(weights).scale(capped(updates) if adaptive else updates), state
+    return Metric(weights).scale(squarable(updates) if adaptive else updates), state
 
 
 def project(constraint: PyTree, metric: PyTree = None) -> Transformation:

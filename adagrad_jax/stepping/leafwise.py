@@ -16,10 +16,9 @@ from jax.typing import ArrayLike
 
 from adagrad_jax._numerics import (
     as_scalar,
-    cap,
+    cap_or_nan,
     filled_like,
     is_inexact,
-    nan_unless_finite,
     widen,
     working_dtype,
 )
@@ -136,14 +135,8 @@ def stateless(kernel: Callable[..., Array]) -> Callable[..., PyTree]:
     return on_tree
 
 
-capped = stateless(cap)
-"""Gradients as the primitives' squares see them; see `_numerics.cap`."""
-
-
-@stateless
-def squarable(g: Array) -> Array:
-    """`capped`, with NaN for infinity. XLA stores this, but computes `capped` in place."""
-    return cap(g) + nan_unless_finite(g)
+squarable = stateless(cap_or_nan)
+"""Gradients limited as the primitives limit their squares, with NaN for infinity."""
 
 
 def varies(hyperparameter: Any) -> bool:

@@ -1,5 +1,6 @@
 """Optax transformations made of `Bound` functions, which run as one cached compiled call."""
 
+import functools
 from typing import Any, TypeAlias
 
 import jax
@@ -30,7 +31,7 @@ class Update:
         return self.function(updates, state, params, **extra_args)
 
 
-@jax.jit
+@functools.partial(jax.jit, inline=True)
 def call_compiled(function: Bound, *args: Any) -> Any:
     """`function(*args)`, from JAX's cache of compiled programs."""
     return function(*args)
