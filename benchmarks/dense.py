@@ -90,7 +90,7 @@ def one_leaf(name, report, speedups):
         row[label] = cell(times)
         if name in FUSED:
             speedups.setdefault(label, {})[name] = times["Optax"] / times["ours"]
-    row["1e7, floor"] = duration(times["floor"])
+    row["1e7, bare passes"] = duration(times["floor"])
     speedups.setdefault("floor", {})[name] = times["floor"] / times["ours"]
     temporary = contenders["ours"].temporary_bytes() / LARGE
     row["Temporary bytes an entry"] = f"{temporary:.1f}"
@@ -138,7 +138,7 @@ def run(report, data_dir):
     report.speedup("AdaDelta at 1e7 against Optax", [speedups["1e7"]["adadelta"]], aim=2)
     report.speedup("Dense step at 1e7 against PyTorch", speedups["PyTorch"].values(), aim=1)
     floors = [speedups["floor"][name] for name in ("ftrl", "accelerated_adagrad")]
-    report.speedup("`ftrl` and `accelerated_adagrad` at 1e7 against their floor", floors, 0.5)
+    report.speedup("`ftrl` and `accelerated_adagrad` at 1e7 against their bare passes", floors, 0.5)
     keeping = ", ".join(f"`{name}`" for name, size in speedups["temporary"].items() if size > 0.05)
     work = "Diagonal methods with a parameter-sized temporary"
     report.check(work, keeping or "none", "none", not keeping)

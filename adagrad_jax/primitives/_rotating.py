@@ -162,7 +162,7 @@ def _advance(
     params: Leaves | None,
     old: EigenbasisState,
     count: Array,
-    learning_rate: ArrayLike,
+    learning_rate: float | Array,
     extra_args: dict[str, Any],
 ) -> tuple[Leaves, Leaves | None, EigenbasisState]:
     devices = Devices.of((old, grads))

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from adagrad_jax._trees import PyTree
+from adagrad_jax._trees import PyTree, flatten
 
 
 class Devices(NamedTuple):
@@ -81,7 +81,7 @@ class Devices(NamedTuple):
         """
         if not self.mesh.explicit_axes:
             return function(*args)
-        leaves, structure = jax.tree.flatten(args)
+        leaves, structure = flatten(args, is_leaf=None)
         arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, Array)}
 
         def on_arrays(arrays: dict[int, Array]) -> PyTree:
