@@ -20,7 +20,7 @@ from adagrad_jax.solve._exact import Exact
 from adagrad_jax.solve._lagrangian import SUSPICIOUS_STALLS
 from adagrad_jax.solve._method import Method, Oracle
 from adagrad_jax.solve._objective import Batches, value_and_grad
-from adagrad_jax.solve._problem import Evaluation, Problem, fingerprint, is_origin
+from adagrad_jax.solve._problem import Evaluation, Problem, fingerprint, may_be_tied
 from adagrad_jax.solve._regulariser import AnyRegulariser, feasible, gives_gap
 from adagrad_jax.solve._verdict import Verdict, judge, meets, sample_of
 from adagrad_jax.solve.result import Checkpoint
@@ -115,14 +115,15 @@ def _checked_step(
     value = widen(oracle.value)
     at = Evaluation(run.params, value, value, sparse.to_dense(oracle.grads), None)
     inside, bound = problem.regulariser.contains(run.params), run.certificate
+    tied = may_be_tied(run.params, moved.params)
     if bound is not None:
-        # The optimizer gets JAX's derivative at the origin, but that may be no subgradient.
-        trusted = at._replace(value=jnp.where(is_origin(run.params), jnp.nan, value))
+        # The optimizer gets JAX's derivative at a tie, but that may be no subgradient.
+        trusted = at._replace(value=jnp.where(tied, jnp.nan, value))
         bound = certificate.update(problem.regulariser, bound, sample_of(problem, trusted, inside))
     moved = moved._replace(certificate=bound)
     if tol is None:
         return moved, outcome
-    hopeful = meets(problem, at, bound, None, tol) | (is_origin(run.params) & (bound is not None))
+    hopeful = meets(problem, at, bound, None, tol) | (tied & (bound is not None))
     done = inside & hopeful & (run.steps >= wait)
     if bound is not None and run.certificate is not None:  # the gradient will be taken again
         run = run._replace(

@@ -47,7 +47,7 @@ class Problem:
         self, params: PyTree, model_state: PyTree, dual: DualState | None
     ) -> tuple[Evaluation, PyTree]:
         """One exact gradient, and the model's next state."""
-        beside = self._off_the_origin(params)
+        beside = self._off_zero(params)
         loss, grads, next_state = self.objective.value_and_grad(beside, model_state)
         constraints = self.constraints
         if constraints is None or dual is None:
@@ -58,13 +58,12 @@ class Problem:
         value = loss.astype(values.dtype) + constraints.term(dual, values)
         return Evaluation(params, loss, value, grads, values), next_state
 
-    def _off_the_origin(self, params: PyTree) -> PyTree:
-        """`params`, but for the origin, which becomes a point too near it to matter.
+    def _off_zero(self, params: PyTree) -> PyTree:
+        """`params`, with each entry that is zero moved too little to matter.
 
-        There every linear function ties with zero. JAX's derivatives of `abs` and `maximum` at a
-        tie do not add up to a subgradient, even in a smooth formula such as the logistic loss's.
+        A linear function of such entries ties with zero. JAX's derivatives of `abs` and `maximum`
+        at a tie do not add up to a subgradient, even in a smooth formula such as the logistic loss.
         """
-        at_origin = is_origin(params)
 
         def nudge(x: Any, bounds: tuple[Any, Any]) -> Any:
             if not is_inexact(x) or jnp.iscomplexobj(x):
@@ -72,7 +71,7 @@ class Problem:
             offset = 1e-18 * jnp.abs(probes(x.size, 1, x.dtype)).reshape(x.shape)
             if bounds[1] is not None:
                 offset = jnp.where(jnp.broadcast_to(bounds[1], x.shape) > 0, offset, -offset)
-            return x + jnp.where(at_origin, offset, 0)
+            return x + jnp.where(x == 0, offset, 0)
 
         leaves, structure = flatten(params)
         return structure.unflatten(map(nudge, leaves, self.regulariser.bounds(params)))
@@ -88,6 +87,15 @@ class Problem:
 def is_origin(params: PyTree) -> Array:
     """Whether every floating-point entry is zero."""
     return largest([x for x in jax.tree.leaves(params) if is_inexact(x)]) == 0
+
+
+def may_be_tied(params: PyTree, after: PyTree) -> Array:
+    """Whether JAX's derivative at `params`, which led to `after`, may be false and go unnoticed."""
+    pairs = [
+        p for p in zip(*map(jax.tree.leaves, (params, after)), strict=True) if is_inexact(p[0])
+    ]
+    has_zero = jnp.array([jnp.any(x == 0) for x, _ in pairs]).any()
+    return is_origin(params) | (has_zero & (largest([x - y for x, y in pairs]) == 0))
 
 
 def fingerprint(tree: PyTree) -> Array:

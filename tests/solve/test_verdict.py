@@ -105,13 +105,14 @@ def test_a_derivative_that_is_no_subgradient_gives_no_false_bound():
 
 
 @pytest.mark.parametrize("how", ["constraint", "optimizer"])
-def test_a_false_zero_derivative_at_the_start_is_not_believed(how):
+@pytest.mark.parametrize("start", [(0.0, 0.0), (0.0, -1.0)])
+def test_a_false_zero_derivative_at_the_start_is_not_believed(how, start):
     def loss(x):  # softplus(x) + x / 2, whose derivative at 0 is 1, and by JAX 0
         return jnp.sum(jax.nn.relu(x) + jnp.log1p(jnp.exp(-jnp.abs(x))) + x / 2)
 
     box = sets.Box(-1.0, 1.0)
     options = {how: box if how == "constraint" else aj.sgd(0.05, constraint=box)}
-    result = aj.minimize(loss, X0, steps=50, tol=1e-3, **options)
+    result = aj.minimize(loss, jnp.array(start), steps=50, tol=1e-3, **options)
     assert result.converged == (how == "constraint")
     assert result.gap >= result.loss - loss(X0 - 1)
 
