@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from adagrad_jax._numerics import is_inexact, scalar_dtype
 from adagrad_jax._trees import PyTree, flatten
+from adagrad_jax.sets import CappedSimplex, Simplex
 from adagrad_jax.solve._flat import largest, probes, scramble
 from adagrad_jax.solve._lagrangian import Constraints, DualState
 from adagrad_jax.solve._objective import Objective
@@ -63,18 +64,26 @@ class Problem:
 
         A linear function of such entries ties with zero. JAX's derivatives of `abs` and `maximum`
         at a tie do not add up to a subgradient, even in a smooth formula such as the logistic loss.
+        A zero on the edge of a set stays, except at the origin: that an entropy has no gradient
+        there is what keeps the search away from it.
         """
+        at_origin = is_origin(params)
 
-        def nudge(x: Any, bounds: tuple[Any, Any]) -> Any:
+        def nudge(x: Any, bounds: tuple[Any, Any], terms: tuple[Any, Any]) -> Any:
             if not is_inexact(x) or jnp.iscomplexobj(x):
                 return x
             offset = 1e-18 * jnp.abs(probes(x.size, 1, x.dtype)).reshape(x.shape)
             if bounds[1] is not None:
                 offset = jnp.where(jnp.broadcast_to(bounds[1], x.shape) > 0, offset, -offset)
-            return x + jnp.where(x == 0, offset, 0)
+            free = (x == 0) & (not isinstance(terms[0], Simplex | CappedSimplex))
+            for bound in bounds:
+                free &= True if bound is None else jnp.broadcast_to(bound, x.shape) != 0
+            return x + jnp.where(at_origin | free, offset, 0)
 
         leaves, structure = flatten(params)
-        return structure.unflatten(map(nudge, leaves, self.regulariser.bounds(params)))
+        return structure.unflatten(
+            map(nudge, leaves, self.regulariser.bounds(params), self.regulariser.terms(params))
+        )
 
     def with_penalty(self, value: Array, params: PyTree) -> Array:
         """`value` plus the penalty at `params`."""
